@@ -1,0 +1,35 @@
+"""Build a vision-language model from a pretrained language model and a vision encoder, and train it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from m4.models.base import VLOOMPreTrainedModelBase as VLOOMPreTrainedModelBase
+    from m4.models.config import VLOOMConfig as VLOOMConfig
+    from m4.models.decoupled import DecoupledEmbedding as DecoupledEmbedding
+    from m4.models.decoupled import DecoupledLinear as DecoupledLinear
+    from m4.models.vloom import VLOOMForCausalLM as VLOOMForCausalLM
+    from m4.models.vocabulary import smart_tokenizer_and_embedding_resize as smart_tokenizer_and_embedding_resize
+    from m4.processing.processor import VLOOMProcessor as VLOOMProcessor
+
+# Imported on first use, so that `vloom --help` does not wait for torch.
+_HOMES = {
+    "DecoupledEmbedding": "m4.models.decoupled",
+    "DecoupledLinear": "m4.models.decoupled",
+    "VLOOMConfig": "m4.models.config",
+    "VLOOMForCausalLM": "m4.models.vloom",
+    "VLOOMPreTrainedModelBase": "m4.models.base",
+    "VLOOMProcessor": "m4.processing.processor",
+    "smart_tokenizer_and_embedding_resize": "m4.models.vocabulary",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'm4' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -1,0 +1,1 @@
+"""The `vloom` command: parsing and printing only."""

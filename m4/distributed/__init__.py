@@ -1,0 +1,1 @@
+"""Ranks, ZeRO-3 sharding and launchers' environments."""

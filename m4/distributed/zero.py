@@ -1,0 +1,163 @@
+"""Building, reading and writing weights that ZeRO-3 may have sharded. All of it works on whole weights too."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import modeling_utils
+from transformers.integrations import deepspeed as hf_deepspeed
+
+from m4.distributed import ranks
+from m4.errors import UsageError
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def has_shards(module: nn.Module) -> bool:
+    return any(is_sharded(parameter) for parameter in module.parameters())
+
+
+def full_shape(tensor: Tensor) -> torch.Size:
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def gathered(tensors: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:
+    """Make tensors whole for a while. With `write`, what the first rank leaves in them is kept."""
+    shards = [tensor for tensor in tensors if is_sharded(tensor)]
+    if not shards:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(shards, modifier_rank=0 if write else None)
+
+
+def read(tensor: Tensor) -> Tensor:
+    """The whole value on the CPU. Every rank must call this."""
+    with gathered([tensor]):
+        return tensor.detach().to("cpu", copy=is_sharded(tensor))
+
+
+def write(target: Tensor, value: Tensor) -> None:
+    """Overwrite the whole value. Every rank must call this; a sharded target takes the first rank's."""
+    with torch.no_grad(), gathered([target], write=True):
+        if ranks.is_main() or not is_sharded(target):
+            target.copy_(value)
+
+
+def load_state_dict_into_model(model: nn.Module, state_dict: Mapping[str, Tensor], start_prefix: str = "") -> list[str]:
+    """Copy `state_dict[start_prefix + name]` into each weight that it names, gathering one at a time.
+
+    Returns a message for each tensor whose shape does not fit.
+    """
+    errors = []
+    for name, target in model.state_dict(keep_vars=True).items():
+        value = state_dict.get(start_prefix + name)
+        if value is None:
+            continue
+        if value.shape == full_shape(target):
+            write(target, value)
+        else:
+            errors.append(f"size mismatch for {name}: {tuple(value.shape)} given, {tuple(full_shape(target))} needed")
+    return errors
+
+
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Copy a whole module into one of the same shape, which may be sharded."""
+    weights = source.state_dict()
+    errors = [f"{name} is on one side only" for name in weights.keys() ^ target.state_dict().keys()]
+    errors = errors or load_state_dict_into_model(target, weights)
+    if errors:
+        raise UsageError(f"{type(source).__name__} does not fit the model's {type(target).__name__}: {errors[0]}.")
+
+
+def _open_init() -> Any:
+    """The `zero.Init` that the caller is inside, if any."""
+    partitioning = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    context = partitioning.top_level_context if partitioning else None
+    return context if context is not None and context.patched else None
+
+
+def is_deepspeed_zero_init_enabled() -> bool:
+    """Whether a model built now would be sharded: under `HfDeepSpeedConfig`, accelerate's plugin or `zero.Init`."""
+    return hf_deepspeed.is_deepspeed_zero3_enabled() or _open_init() is not None
+
+
+@contextmanager
+def _hidden_from_transformers() -> Iterator[None]:
+    reference = hf_deepspeed._hf_deepspeed_config_weak_ref
+    hf_deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        hf_deepspeed._hf_deepspeed_config_weak_ref = reference
+
+
+@contextmanager
+def unsharded() -> Iterator[None]:
+    """Modules built inside are whole. `zero.Init(enabled=False)` does not do that."""
+    with ExitStack() as stack:
+        stack.enter_context(_hidden_from_transformers())
+        if context := _open_init():
+            context.unpatch_init_and_builtins()
+            stack.callback(context.patch_init_and_builtins)
+        yield
+
+
+def deepspeed_zero_init_disabled_context_manager() -> list[AbstractContextManager[None]]:
+    """Context managers, for transformers' `ContextManagers`, inside which modules are built whole."""
+    return [unsharded()]
+
+
+@contextmanager
+def sharded_if_enabled(*adopted: nn.Module) -> Iterator[None]:
+    """Under ZeRO-3, modules built inside are sharded as they are made, and so are the `adopted` ones."""
+    with ExitStack() as stack:
+        if is_deepspeed_zero_init_enabled():
+            import deepspeed
+
+            stack.enter_context(modeling_utils.prevent_arange_dtype_change())
+            if _open_init() is None:
+                stack.enter_context(deepspeed.zero.Init(config_dict_or_path=hf_deepspeed.deepspeed_config()))
+            # Or transformers would open a second Init and initialise every weight at random.
+            stack.enter_context(_hidden_from_transformers())
+            for module in adopted:
+                for part in module.modules():
+                    _open_init()._post_init_method(part)
+        yield
+
+
+@contextmanager
+def sharded_like(model: nn.Module, *new_modules: nn.Module) -> Iterator[None]:
+    """On leaving, `new_modules` are sharded if `model` is."""
+    sharded = has_shards(model)
+    with unsharded():
+        yield
+    if sharded:
+        with sharded_if_enabled(*new_modules):
+            pass
+
+
+@contextmanager
+def runnable(model: nn.Module) -> Iterator[None]:
+    """Let a sharded model run without gradients before DeepSpeed's engine has taken it over."""
+    open_gathers: list[ExitStack] = []
+
+    def enter(module: nn.Module, _: Any) -> None:
+        open_gathers.append(ExitStack())
+        open_gathers[-1].enter_context(gathered(module.parameters(recurse=False)))
+
+    def leave(*_: Any) -> None:
+        open_gathers.pop().close()
+
+    with ExitStack() as hooks:
+        # The engine gives each module a ds_id along with hooks of its own.
+        if has_shards(model) and not hasattr(model, "ds_id"):
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield

@@ -1,0 +1,1 @@
+"""The composed model and its parts."""

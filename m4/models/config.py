@@ -1,0 +1,72 @@
+"""The config that is saved with a model: its settings, both backbones' configs and what was derived from them."""
+
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from m4.errors import UsageError
+from m4.models import vision  # noqa: F401  (registers the configs of timm and open_clip encoders)
+from m4.models.settings import ModelSettings
+
+FORMAT_VERSION = 1
+
+
+class VLOOMConfig(PreTrainedConfig):
+    """Takes the fields of `ModelSettings` as keywords. Those below are filled in when a model is composed."""
+
+    model_type = "vloom"
+    sub_configs_defaults: ClassVar = {
+        "text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama", optional=True),
+        "vision_config": SubConfigSpec(config_class=AutoConfig, model_type="clip_vision_model", optional=True),
+    }
+
+    format_version: int = FORMAT_VERSION
+    # text_config.vocab_size counts every row: pretrained, added and padding.
+    text_config: Any = None
+    vision_config: Any = None
+    num_pretrained_tokens: int | None = None
+    image_token_id: int | None = None
+    image_settings: dict[str, Any] | None = None
+    # For one picture the encoder gives vision_tokens vectors of vision_width; the last vision_grid² are patches.
+    vision_width: int | None = None
+    vision_tokens: int | None = None
+    vision_grid: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise UsageError(
+                f"This model has format {self.format_version}, and this release of m4 reads up to {FORMAT_VERSION}. "
+                "Upgrade m4."
+            )
+        names = list(ModelSettings.model_fields)
+        # Any other attribute may be stored, as in every transformers config, but a near miss is a typing error.
+        saved = self.transformers_version is not None
+        chosen = [key for key in kwargs if key in names or (not saved and get_close_matches(key, names, cutoff=0.85))]
+        self.update(ModelSettings.parse({key: kwargs.pop(key) for key in chosen}).model_dump())
+        super().__post_init__(**kwargs)
+
+    def change(self, **settings: Any) -> None:
+        """Set and check settings."""
+        current = {name: getattr(self, name) for name in ModelSettings.model_fields}
+        self.update(ModelSettings.parse(current | settings).model_dump())
+
+    @property
+    def num_tokens(self) -> int:
+        """Ids that stand for a token. Rows beyond them only pad the vocabulary."""
+        return self.num_pretrained_tokens + self.additional_vocab_size
+
+    @property
+    def image_seq_len(self) -> int:
+        """How many `<image>` tokens stand for one picture."""
+        if self.fusion == "cross_attention":
+            return 1
+        if self.use_resampler:
+            return self.resampler_n_latents
+        assert self.vision_tokens and self.vision_grid
+        factor = self.pixel_shuffle_factor
+        return (self.vision_grid // factor) ** 2 if factor > 1 else self.vision_tokens
+
+
+AutoConfig.register(VLOOMConfig.model_type, VLOOMConfig)

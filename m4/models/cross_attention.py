@@ -1,0 +1,152 @@
+"""IDEFICS' gated cross-attention, run from hooks on the language model's own layers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from m4.models.config import VLOOMConfig
+
+# The extra keyword that the language model hands down to its layers.
+KEYWORD = "vloom_view"
+TILE = 64
+
+
+@dataclass
+class Pictures:
+    """Encoded pictures, (pictures, tokens, width). Without gradients, each block's keys and values stay with them."""
+
+    features: Tensor
+    keys_values: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+class Tiles:
+    """Neighbouring tokens that see the same picture, in groups of one size.
+
+    Each group attends to its one picture, so the cost does not grow with the number of pictures in a row.
+    """
+
+    def __init__(self, picture_index: Tensor) -> None:
+        self.sees = (picture_index >= 0).unsqueeze(-1)
+        # A token that sees nothing attends to the first picture and is masked afterwards.
+        pictures, lengths = picture_index.flatten().clamp(min=0).unique_consecutive(return_counts=True)
+        self.size = min(TILE, int(lengths.max()))
+        tiles = (lengths + self.size - 1) // self.size
+        self.picture = pictures.repeat_interleave(tiles)
+        shifts = (tiles.cumsum(0) - tiles) * self.size - (lengths.cumsum(0) - lengths)
+        self.slot = torch.arange(picture_index.numel(), device=lengths.device) + shifts.repeat_interleave(lengths)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Queries are (rows, length, heads, dim); keys and values (pictures, heads, tokens, dim)."""
+        flat = queries.flatten(0, 1)
+        tiled = flat.new_zeros(len(self.picture) * self.size, *flat.shape[1:]).index_copy(0, self.slot, flat)
+        attended = F.scaled_dot_product_attention(
+            tiled.unflatten(0, (-1, self.size)).transpose(1, 2),
+            keys.index_select(0, self.picture),
+            values.index_select(0, self.picture),
+        )
+        by_token = attended.transpose(1, 2).flatten(0, 1).index_select(0, self.slot)
+        return by_token.view(*queries.shape[:2], -1) * self.sees
+
+
+@dataclass
+class View:
+    """What the tokens of one call see. Both are None when there is no picture."""
+
+    pictures: Pictures | None
+    tiles: Tiles | None
+    blocks_run: int = 0
+
+
+class RMSNorm(nn.RMSNorm):
+    """Takes bf16 input while its own weight trains in fp32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype)).to(x.dtype)
+
+
+class GatedCrossAttention(GradientCheckpointingLayer):
+    def __init__(self, config: VLOOMConfig, picture_width: int) -> None:
+        super().__init__()
+        width, inner = config.text_config.hidden_size, config.cross_attention_intermediate_size
+        eps = config.cross_attention_norm_eps
+        self.head_dim = width // config.cross_attention_heads
+        self.attention_norm = RMSNorm(width, eps)
+        self.q_proj = nn.Linear(width, width, bias=False)
+        self.k_proj = nn.Linear(picture_width, width, bias=False)
+        self.v_proj = nn.Linear(picture_width, width, bias=False)
+        self.q_norm = RMSNorm(self.head_dim, eps) if config.qk_layer_norms else nn.Identity()
+        self.k_norm = RMSNorm(self.head_dim, eps) if config.qk_layer_norms else nn.Identity()
+        self.o_proj = nn.Linear(width, width, bias=False)
+        self.mlp_norm = RMSNorm(width, eps)
+        self.gate_proj = nn.Linear(width, inner, bias=False)
+        self.up_proj = nn.Linear(width, inner, bias=False)
+        self.down_proj = nn.Linear(inner, width, bias=False)
+        gates = width if config.alpha_type == "vector" else 1
+        self.alpha_cross_attn = nn.Parameter(torch.empty(gates))
+        self.alpha_dense = nn.Parameter(torch.empty(gates))
+        self.alpha_initializer, self.alpha_std = config.alpha_initializer, config.alphas_initializer_range
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for alpha in (self.alpha_cross_attn, self.alpha_dense):
+            if self.alpha_initializer == "normal":
+                nn.init.normal_(alpha, std=self.alpha_std)
+            else:
+                nn.init.constant_(alpha, float(self.alpha_initializer == "ones"))
+
+    def forward(self, hidden: Tensor, features: Tensor | None, view: View) -> Tensor:
+        """`features` are `view.pictures.features`, passed apart so that checkpointing and ZeRO-3 see the tensor."""
+        if features is not None:
+            assert view.pictures and view.tiles
+            queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden))))
+            attended = view.tiles.attend(queries, *self._keys_values(features, view.pictures))
+            hidden = hidden + (self.alpha_cross_attn.tanh() * self.o_proj(attended)).to(hidden.dtype)
+        normed = self.mlp_norm(hidden)
+        dense = self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed))
+        return hidden + (self.alpha_dense.tanh() * dense).to(hidden.dtype)
+
+    def run_before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A decoder layer's pre-hook. Called without the keyword, the language model stays the bare one."""
+        view = kwargs.pop(KEYWORD, None)
+        if view is not None:
+            view.blocks_run += 1
+            features = view.pictures and view.pictures.features
+            if args:
+                args = (self(args[0], features, view), *args[1:])
+            else:
+                kwargs["hidden_states"] = self(kwargs["hidden_states"], features, view)
+        return args, kwargs
+
+    def _keys_values(self, features: Tensor, pictures: Pictures) -> tuple[Tensor, Tensor]:
+        if self in pictures.keys_values:
+            return pictures.keys_values[self]
+        keys = self.k_norm(self._heads(self.k_proj(features))).transpose(1, 2)
+        values = self._heads(self.v_proj(features)).transpose(1, 2)
+        if not torch.is_grad_enabled() and not self.training:
+            pictures.keys_values[self] = keys, values
+        return keys, values
+
+    def _heads(self, states: Tensor) -> Tensor:
+        return states.unflatten(-1, (-1, self.head_dim))
+
+
+def _drop_keyword(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kwargs.pop(KEYWORD, None)
+    return args, kwargs
+
+
+def attach_blocks(config: VLOOMConfig, picture_width: int, layers: nn.ModuleList) -> nn.ModuleList:
+    """Make a block for every `cross_layer_interval` layers. Hooks, unlike wrappers, leave the layers' keys alone."""
+    blocks = nn.ModuleList()
+    for index, layer in enumerate(layers):
+        if index % config.cross_layer_interval:
+            layer.register_forward_pre_hook(_drop_keyword, with_kwargs=True)
+        else:
+            block = GatedCrossAttention(config, picture_width)
+            blocks.append(block)
+            layer.register_forward_pre_hook(block.run_before, with_kwargs=True)
+    return blocks

@@ -1,0 +1,152 @@
+"""An embedding and a head whose pretrained rows can stay frozen while added rows train."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from m4.errors import UsageError
+
+# (input, pretrained weight, pretrained bias, outputs of the added rows) -> anything
+Reduction = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Any]
+
+
+def check_token_ids(ids: Tensor, size: int, what: str = "Token id") -> None:
+    if not ids.numel():
+        return
+    lowest, highest = torch.stack(torch.aminmax(ids)).tolist()
+    if lowest < 0 or highest >= size:
+        raise TokenIdError(
+            f"{what} {lowest if lowest < 0 else highest} is outside the vocabulary of {size} tokens. The tokenizer "
+            "probably does not match the model: use VLOOMProcessor.for_model, or call "
+            "smart_tokenizer_and_embedding_resize after adding tokens."
+        )
+
+
+class TokenIdError(UsageError, IndexError):
+    """An IndexError too, which is what `nn.Embedding` raises."""
+
+
+class DecoupledEmbedding(nn.Embedding):
+    """Ids below `num_embeddings` are rows of `weight`; those after are rows of `additional_embedding.weight`."""
+
+    additional_embedding: nn.Embedding
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        num_additional_embeddings: int,
+        embedding_dim: int,
+        partially_freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        padding_idx: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise UsageError(f"padding_idx must be one of the {num_embeddings} pretrained ids, not {padding_idx}.")
+        super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype, **kwargs)
+        self.set_additional_rows(num_additional_embeddings)
+        self.freeze_pretrained(partially_freeze or not self.weight.requires_grad)
+
+    def set_additional_rows(self, count: int) -> None:
+        """Replace the added rows with `count` new ones."""
+        self.num_additional_embeddings = count
+        if count:
+            self.additional_embedding = nn.Embedding(
+                count,
+                self.embedding_dim,
+                max_norm=self.max_norm,
+                norm_type=self.norm_type,
+                sparse=self.sparse,
+                device=self.weight.device,
+                dtype=self.weight.dtype,
+            )
+
+    def freeze_pretrained(self, frozen: bool) -> None:
+        self.partially_freeze = frozen
+        self.requires_grad_(True)
+        self.weight.requires_grad_(not frozen)
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_token_ids(input, self.num_embeddings + self.num_additional_embeddings)
+        if not self.num_additional_embeddings:
+            return super().forward(input)
+        # Both tables are read for every id: shapes and module calls then never depend on the data.
+        is_added = input >= self.num_embeddings
+        pretrained = super().forward(input.masked_fill(is_added, 0))
+        added = self.additional_embedding((input - self.num_embeddings).clamp(min=0))
+        return torch.where(is_added.unsqueeze(-1), added.to(pretrained.dtype), pretrained)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, num_additional_embeddings={self.num_additional_embeddings}, "
+            f"partially_freeze={self.partially_freeze}"
+        )
+
+
+class DecoupledLinear(nn.Linear):
+    """The first `out_features` outputs come from `weight` and `bias`; those after from `additional_fc`."""
+
+    additional_fc: nn.Linear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        out_additional_features: int = 0,
+        bias: bool = True,
+        partially_freeze: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.set_additional_rows(out_additional_features)
+        self.freeze_pretrained(partially_freeze)
+
+    def set_additional_rows(self, count: int) -> None:
+        """Replace the added rows with `count` new ones."""
+        self.out_additional_features = count
+        if count:
+            has_bias = self.bias is not None
+            self.additional_fc = nn.Linear(self.in_features, count, has_bias, self.weight.device, self.weight.dtype)
+
+    def freeze_pretrained(self, frozen: bool) -> None:
+        self.partially_freeze = frozen
+        self.requires_grad_(True)
+        for parameter in self.parameters(recurse=False):
+            parameter.requires_grad_(not frozen)
+
+    def forward(self, input: Tensor, reduction: Reduction | None = None) -> Any:
+        """A `reduction` replaces the product. It runs in here since ZeRO-3 gathers `weight` only for this call."""
+        added = self.additional_fc(input) if self.out_additional_features else None
+        if reduction is not None:
+            return reduction(input, self.weight, self.bias, added)
+        pretrained = F.linear(input, self.weight, self.bias)
+        return pretrained if added is None else torch.cat([pretrained, added], dim=-1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, out_additional_features={self.out_additional_features}, "
+            f"partially_freeze={self.partially_freeze}"
+        )
+
+
+@cache
+def _decoupled_class(stock: type) -> type:
+    if stock is nn.Embedding:
+        return DecoupledEmbedding
+    if stock is nn.Linear:
+        return DecoupledLinear
+    # A family's own forward (Gemma's scales) stays first, and its super() call reaches both tables.
+    return type(f"Decoupled{stock.__name__}", (stock, DecoupledEmbedding), {})
+
+
+def decouple(module: Any, additional_rows: int) -> None:
+    """Turn a stock embedding or head into a decoupled one in place, keeping its weights, ties and shards."""
+    module.__class__ = _decoupled_class(type(module))
+    module.set_additional_rows(additional_rows)
+    module.partially_freeze = not module.weight.requires_grad

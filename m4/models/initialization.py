@@ -1,0 +1,65 @@
+"""Random initial weights that do not depend on the device, the dtype or the sharding."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from m4.distributed import ranks, zero
+
+
+def draw_seed() -> int:
+    """One draw from the global generator, so that `torch.manual_seed` decides the initial weights."""
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+@contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(zlib.crc32(name.encode(), seed))
+        yield
+
+
+def initialize(model: PreTrainedModel, seed: int, is_wanted: Callable[[str], bool]) -> None:
+    """Initialise the parameters whose names are wanted, each module as the model that owns it says."""
+
+    def visit(module: nn.Module, owner: PreTrainedModel, prefix: str) -> None:
+        for name, child in module.named_children():
+            visit(child, child if isinstance(child, PreTrainedModel) else owner, f"{prefix}{name}.")
+        # A module may set its children's weights too, as GPT-2's does to scale them by depth.
+        near = {
+            prefix + name: parameter
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if name.count(".") <= 1
+        }
+        wanted = {id(parameter): parameter for name, parameter in near.items() if is_wanted(name)}
+        if wanted:
+            others = [parameter for parameter in near.values() if id(parameter) not in wanted]
+            with _on_cpu_in_fp32(list(wanted.values()), others), seeded(seed, prefix):
+                owner._init_weights(module)
+
+    with torch.no_grad():
+        visit(model, model, "")
+
+
+@contextmanager
+def _on_cpu_in_fp32(kept: list[Any], discarded: list[Any]) -> Iterator[None]:
+    """Stand CPU copies in for parameters; afterwards only changes to the `kept` ones count."""
+    with zero.gathered(kept, write=True):
+        originals = {parameter: parameter.data for parameter in (*kept, *discarded)}
+        for parameter in originals:
+            parameter.data = torch.zeros(zero.full_shape(parameter), dtype=torch.float32, device="cpu")
+        for parameter in kept:
+            parameter.data.copy_(originals[parameter])
+        try:
+            yield
+            for parameter in kept:
+                if ranks.is_main() or not zero.is_sharded(parameter):
+                    originals[parameter].copy_(parameter.data)
+        finally:
+            for parameter, data in originals.items():
+                parameter.data = data

@@ -1,0 +1,83 @@
+"""A stock causal language model, with its embedding and head decoupled."""
+
+import logging
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from m4.distributed import zero
+from m4.errors import UsageError
+from m4.models.decoupled import decouple
+
+logger = logging.getLogger(__name__)
+
+
+def build_language_model(config: PreTrainedConfig, num_pretrained_tokens: int) -> PreTrainedModel:
+    """`config.vocab_size` rows in all, of which those after `num_pretrained_tokens` are added ones."""
+    rows, padding_id = config.vocab_size, getattr(config, "pad_token_id", None)
+    config.vocab_size = num_pretrained_tokens
+    if padding_id is not None and padding_id >= num_pretrained_tokens:
+        config.pad_token_id = None
+    try:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype(), trust_remote_code=False)
+    finally:
+        config.vocab_size, config.pad_token_id = rows, padding_id
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
+        raise UsageError(f"{config.model_type} models cannot be composed: they have no plain embedding and head.")
+    decouple(embedding, rows - num_pretrained_tokens)
+    decouple(head, rows - num_pretrained_tokens)
+    tie_added_rows(model)
+    return model
+
+
+def vocabulary_names(model: PreTrainedModel) -> tuple[str, str]:
+    """What the embedding and the head are called."""
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+
+
+def tie_added_rows(model: PreTrainedModel) -> None:
+    """Where the pretrained head is tied to the embedding, tie the added rows too, in a way that saving knows of."""
+    embedding, head = vocabulary_names(model)
+    if f"{head}.weight" in model.all_tied_weights_keys and model.get_input_embeddings().num_additional_embeddings:
+        tie = {f"{head}.additional_fc.weight": f"{embedding}.additional_embedding.weight"}
+        model._tied_weights_keys = model._tied_weights_keys | tie
+        model.all_tied_weights_keys |= tie
+        model.tie_weights()
+
+
+def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return module
+    raise UsageError(f"{model.config.model_type} models have no list of decoder layers. Use fusion='inline'.")
+
+
+def fit_sequence_length(config: PreTrainedConfig, seq_len: int) -> None:
+    """Raise the position limit to `seq_len`, unless the weights depend on it."""
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit is None or limit < 0 or seq_len <= limit:
+        return
+    longer = deepcopy(config)
+    longer.max_position_embeddings = seq_len
+    if _weight_shapes(longer) != _weight_shapes(deepcopy(config)):
+        raise UsageError(
+            f"seq_len is {seq_len}, but this {config.model_type} model has a learned table of {limit} positions "
+            f"(max_position_embeddings). Set seq_len to {limit} or less."
+        )
+    logger.warning(
+        "Raising max_position_embeddings from %d to seq_len, %d. The model has not learned the new positions.",
+        limit,
+        seq_len,
+    )
+    config.max_position_embeddings = seq_len
+
+
+def _weight_shapes(config: PreTrainedConfig) -> dict[str, Any]:
+    with zero.unsharded(), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return {name: weight.shape for name, weight in model.state_dict().items()}

@@ -1,0 +1,102 @@
+"""Cross-entropy over learned positions, a chunk at a time, so that the logits never exist at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from m4.models.traits import LogitTransform
+
+IGNORE_INDEX = -100
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The sum over tokens of `weight * (cross-entropy + z_loss * log(Z)²)`, with the cross-entropies beside it."""
+
+    targets: Tensor
+    weights: Tensor
+    # Columns from here on only pad the vocabulary.
+    num_tokens: int
+    z_loss: float = 0.0
+    transform: LogitTransform = LogitTransform()  # noqa: RUF009 (frozen)
+
+    def __call__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None) -> Any:
+        """The reduction for `DecoupledLinear.forward`."""
+        return _ChunkedLoss.apply(hidden, weight, bias, added, self, torch.is_grad_enabled())
+
+    def of_logits(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The same from a model's finished logits."""
+        logits = logits[:, : self.num_tokens].float()
+        losses = F.cross_entropy(logits, self.targets, reduction="none")
+        return (self.weights * (losses + self.z_loss * logits.logsumexp(-1).square())).sum(), losses.detach()
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes the gradients while a chunk's logits are at hand: nothing is recomputed, nothing large is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        added: Tensor | None,
+        objective: Objective,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = (hidden, weight, bias, added)
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
+        gradients: list[Any] = [
+            torch.zeros_like(tensor, dtype=torch.float32) if training and needed and tensor is not None else None
+            for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        ]
+        d_hidden, d_weight, d_bias, d_added = gradients
+        split = len(weight)
+        losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        total = losses.new_zeros(())
+        step = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, LOGITS_PER_CHUNK["cpu"]) // objective.num_tokens)
+        for start in range(0, len(hidden), step):
+            rows = slice(start, start + step)
+            targets, weights = objective.targets[rows, None], objective.weights[rows, None]
+            logits = losses.new_empty(len(targets), objective.num_tokens)
+            logits[:, :split] = F.linear(hidden[rows], weight, bias)
+            if added is not None:
+                logits[:, split:] = added[rows, : objective.num_tokens - split]
+            logits = objective.transform(logits)
+            log_z = logits.logsumexp(-1, keepdim=True)
+            cross_entropy = log_z - logits.gather(1, targets)
+            losses[rows] = cross_entropy[:, 0]
+            total += (weights * (cross_entropy + objective.z_loss * log_z.square())).sum()
+            if not training:
+                continue
+
+            cap = objective.transform.cap
+            slope = None if cap is None else 1 - (logits / cap).square()
+            weights = weights * objective.transform.scale
+            d_logits = logits.sub_(log_z).exp_().mul_(weights * (1 + 2 * objective.z_loss * log_z))
+            d_logits.scatter_add_(1, targets, -weights)
+            if slope is not None:
+                d_logits *= slope
+            d_pretrained = d_logits[:, :split].to(weight.dtype)
+            if d_hidden is not None:
+                d_hidden[rows] = d_pretrained @ weight
+            if d_weight is not None:
+                d_weight += d_pretrained.T @ hidden[rows].to(weight.dtype)
+            if d_bias is not None:
+                d_bias += d_logits[:, :split].sum(0)
+            if d_added is not None:
+                d_added[rows, : objective.num_tokens - split] = d_logits[:, split:]
+        ctx.save_for_backward(*gradients)
+        ctx.mark_non_differentiable(losses)
+        return total, losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        return (*(None if saved is None else (saved * d_total).to(dtype) for saved, dtype in gradients), None, None)

@@ -1,0 +1,117 @@
+"""Completing a config from the backbones that it names. No weights are read."""
+
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from m4.errors import UsageError
+from m4.models import tokens, vision
+from m4.models.config import VLOOMConfig
+from m4.models.sources import changed_config, described_config, located, switch_off_dropout
+from m4.models.vision.backend import ImageSettings
+
+
+def round_up(count: int, multiple: int | None) -> int:
+    return -(-count // multiple) * multiple if multiple else count
+
+
+def resolve(config: PreTrainedConfig, hub_options: dict[str, Any] | None = None) -> None:
+    """Fill in whatever is missing. Of a config that is not ours, only the encoder's part is."""
+    hub_options = hub_options or {}
+    _resolve_encoder(config, hub_options)
+    if isinstance(config, VLOOMConfig):
+        config.change()
+        if config.text_config is None:
+            config.text_config = _language_config(config, hub_options)
+        if config.num_pretrained_tokens is None:
+            _resolve_vocabulary(config, hub_options)
+        _resolve_connector(config)
+
+
+def forget_backbones(config: PreTrainedConfig) -> None:
+    """Drop what an earlier composition took from named backbones, so that it is read again."""
+    if config.vision_model_name:
+        config.vision_config = config.image_settings = config.vision_width = None
+    if isinstance(config, VLOOMConfig):
+        config.text_config = config.num_pretrained_tokens = None
+
+
+def _language_config(config: VLOOMConfig, hub_options: dict[str, Any]) -> PreTrainedConfig:
+    name, params = config.language_model_name, config.language_model_params
+    if name is None:
+        text_config = described_config(params, "language_model")
+    else:
+        source, changes = located(name, params, hub_options)
+        whole = source.config()
+        if isinstance(whole, VLOOMConfig):
+            raise UsageError(f"{name!r} is a composed model already. Load it with from_pretrained (model.pretrained).")
+        if getattr(whole, "quantization_config", None):
+            raise UsageError(f"{name!r} is quantised. Name the model's full-precision weights.")
+        text_config = changed_config(whole.get_text_config(decoder=True), changes, "language_model_params")
+    if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING or text_config.is_encoder_decoder:
+        raise UsageError(f"{name or 'This'!r} is a {text_config.model_type} model, not a causal language model.")
+    if not config.backbone_dropout:
+        switch_off_dropout(text_config, keep=params)
+    return text_config
+
+
+def _resolve_encoder(config: PreTrainedConfig, hub_options: dict[str, Any]) -> None:
+    described, size = getattr(config, "vision_config", None), getattr(config, "image_size", None)
+    if isinstance(described, dict):
+        config.vision_config = AutoConfig.for_model(**described)
+    elif described is None:
+        params = getattr(config, "vision_model_params", None)
+        config.vision_config, settings = vision.describe_encoder(config.vision_model_name, params, size, hub_options)
+        config.image_settings = settings.model_dump(mode="json")
+        if not getattr(config, "backbone_dropout", False):
+            switch_off_dropout(config.vision_config, keep=params if isinstance(params, dict) else {})
+    if getattr(config, "image_settings", None) is None:
+        config.image_settings = ImageSettings(size=size or config.vision_config.image_size).model_dump(mode="json")
+    if getattr(config, "vision_width", None) is None or size not in (None, config.image_settings["size"]):
+        config.image_settings["size"] = size or config.image_settings["size"]
+        shape = vision.output_shape(config.vision_config, config.image_settings["size"])
+        config.vision_tokens, config.vision_width, config.vision_grid = shape
+
+
+def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> None:
+    table = config.text_config.vocab_size
+    named = config.tokenizer_name or config.language_model_name or config.language_model_params
+    tokenizer = tokens.load_tokenizer(tokens.tokenizer_source(config, hub_options)) if named else None
+    if tokenizer is None:
+        if config.tokenizer_name:
+            raise UsageError(f"tokenizer_name: {config.tokenizer_name!r} holds no tokenizer.")
+        split, size = table, table + 2 + len(config.added_tokens)
+        config.image_token_id = table + 1
+    else:
+        # The tokenizer decides: the table's spare rows were never trained.
+        split = min(len(tokenizer), table)
+        tokens.add_tokens(tokenizer, config.added_tokens)
+        size = len(tokenizer)
+        config.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
+        if config.language_model_name is None:
+            config.text_config.update({f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")})
+        config.eos_token_id = tokenizer.eos_token_id
+    config.num_pretrained_tokens = split
+    config.additional_vocab_size = max(config.additional_vocab_size, size - split)
+    config.text_config.vocab_size = round_up(max(table, config.num_tokens), config.resize_token_embeddings_multiple)
+
+
+def _resolve_connector(config: VLOOMConfig) -> None:
+    assert config.vision_grid and config.vision_width
+    factor, text = config.pixel_shuffle_factor, config.text_config
+    if config.vision_grid % factor:
+        raise UsageError(
+            f"pixel_shuffle_factor {factor} does not divide the encoder's grid of {config.vision_grid} patches a "
+            "side. Change it, or image_size."
+        )
+    heads, inner = getattr(text, "num_attention_heads", None), getattr(text, "intermediate_size", None)
+    defaults = {
+        "use_resampler": factor == 1,
+        "resampler_n_heads": max(1, config.vision_width // config.resampler_head_dim),
+        "resampler_qk_layer_norms": config.qk_layer_norms,
+        "cross_attention_heads": heads if isinstance(heads, int) and text.hidden_size % heads == 0 else 1,
+        "cross_attention_intermediate_size": inner if isinstance(inner, int) else 4 * text.hidden_size,
+    }
+    config.update({name: value for name, value in defaults.items() if getattr(config, name) is None})
+    if text.hidden_size % config.cross_attention_heads:
+        raise UsageError(f"cross_attention_heads must divide the language model's width, {text.hidden_size}.")

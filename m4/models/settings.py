@@ -1,0 +1,115 @@
+"""What a user chooses about a model: the keywords of `VLOOMConfig` and the `model:` section of a run."""
+
+import ast
+import json
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from m4.errors import UsageError
+from m4.schema import Settings
+
+
+def parse_params(value: Any) -> dict[str, Any]:
+    """A dict from a dict, JSON or a Python literal. Nothing is evaluated."""
+    parsed = {} if value is None else value
+    if isinstance(value, str):
+        try:
+            parsed = json.loads(value)
+        except ValueError:
+            try:
+                parsed = ast.literal_eval(value.strip())
+            except (ValueError, SyntaxError, TypeError):
+                parsed = None
+    if not isinstance(parsed, dict):
+        raise UsageError(f"Model params must be a dict, or one written as JSON or a Python literal, not {value!r}.")
+    if unsafe := {"token", "trust_remote_code"} & parsed.keys():
+        raise UsageError(f"{min(unsafe)!r} cannot be in a model's params, which are saved and shared with it.")
+    return dict(parsed)
+
+
+Params = Annotated[dict[str, Any], BeforeValidator(parse_params)]
+Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+class ModelSettings(Settings):
+    language_model_name: Location | None = None
+    """Hub id or folder. Without it, `language_model_params` describes a model with random weights."""
+    language_model_params: Params = {}
+    """Changes to the language model's config, and its `revision`."""
+    tokenizer_name: Location | None = None
+    """Hub id, folder or `builtin:bytes`. Default: the language model's."""
+    vision_model_name: Location | None = None
+    """Hub id, folder, `timm:NAME` or `open_clip:ARCH/TAG`. Without it, the params describe a random encoder."""
+    vision_model_params: Params = {}
+    """Changes to the encoder's config and its `revision`, or keywords of timm's or open_clip's `create_model`."""
+    image_size: PositiveInt | None = None
+    """Side of the square that the encoder sees. Default: its own."""
+    backbone_dropout: bool = False
+    """Keep the dropout rates of the backbones' configs instead of setting them to zero."""
+
+    fusion: Literal["cross_attention", "inline"] = "cross_attention"
+    """Gated cross-attention between the LM's layers, or picture tokens among the text's."""
+    cross_layer_interval: PositiveInt = 4
+    """A cross-attention block stands before every layer whose index this divides."""
+    cross_attention_heads: PositiveInt | None = None
+    """Default: as many as the language model has."""
+    cross_attention_intermediate_size: PositiveInt | None = None
+    """Width of a block's MLP. Default: the language model's."""
+    cross_attention_norm_eps: PositiveFloat = 1e-6
+    """Epsilon of a block's RMS norms."""
+    alpha_initializer: Literal["zeros", "ones", "normal"] = "zeros"
+    """Where the gates start. `zeros` leaves the LM as it was; `ones` learns sooner in a short run."""
+    alphas_initializer_range: NonNegativeFloat = 0.02
+    """Standard deviation of `normal` gates."""
+    alpha_type: Literal["float", "vector"] = "float"
+    """One gate for a branch, or one for each channel."""
+    qk_layer_norms: bool = True
+    """Normalise queries and keys in cross-attention."""
+
+    pixel_shuffle_factor: PositiveInt = 1
+    """Merge each square of this many patches a side into one token."""
+    use_resampler: bool | None = None
+    """Reduce a picture to a few latents with a perceiver. Default: unless pixels are shuffled."""
+    resampler_n_latents: PositiveInt = 64
+    """Tokens that a picture is reduced to."""
+    resampler_depth: PositiveInt = 3
+    """Layers of the perceiver."""
+    resampler_n_heads: PositiveInt | None = None
+    """Default: enough to span the encoder's width."""
+    resampler_head_dim: PositiveInt = 64
+    """Width of each head."""
+    resampler_qk_layer_norms: bool | None = None
+    """Normalise the perceiver's queries and keys. Default: `qk_layer_norms`."""
+    projector_type: Literal["linear", "mlp"] = "linear"
+    """What maps inline picture tokens to the LM's embeddings."""
+
+    added_tokens: list[str] = []
+    """Your own tokens. They are recognised in captions and kept in decoded text."""
+    additional_vocab_size: NonNegativeInt = 0
+    """Ids after the pretrained ones. Raised to cover the image tokens and `added_tokens`."""
+    resize_token_embeddings_multiple: PositiveInt | None = None
+    """Pad the vocabulary to a multiple of this. Padding is never predicted."""
+    resize_token_embeddings_to_32x: bool = False
+    """The same as a multiple of 32."""
+
+    freeze_text_layers: bool = True
+    """Freeze the language model, its pretrained embedding rows included."""
+    freeze_lm_head: bool = True
+    """Freeze the head's pretrained rows. A head that is tied to the embedding follows `freeze_text_layers`."""
+    freeze_vision_layers: bool = True
+    """Freeze the vision encoder."""
+    freeze_connector: bool = False
+    """Freeze the resampler, the projector and the cross-attention blocks."""
+
+    @model_validator(mode="after")
+    def _one_multiple(self) -> Self:
+        if self.resize_token_embeddings_to_32x:
+            if self.resize_token_embeddings_multiple not in (None, 32):
+                raise ValueError(
+                    "resize_token_embeddings_to_32x contradicts resize_token_embeddings_multiple="
+                    f"{self.resize_token_embeddings_multiple}; keep one of them."
+                )
+            self.resize_token_embeddings_multiple = 32
+        return self

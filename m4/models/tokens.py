@@ -1,0 +1,47 @@
+"""The tokens that a composed model adds, and the tokenizer that has them."""
+
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from m4.models.sources import Source
+
+IMAGE = "<image>"
+BOUNDARY = "<fake_token_around_image>"
+BYTE_TOKENIZER = "builtin:bytes"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def load_tokenizer(source: Source) -> PreTrainedTokenizerBase | None:
+    if source.name == BYTE_TOKENIZER:
+        return _byte_tokenizer()
+    # Given a folder without one, transformers makes an empty tokenizer from the model's type.
+    if not any(source.file(name) for name in _TOKENIZER_FILES):
+        return None
+    with source.reading("the tokenizer"):
+        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, **source.options)
+
+
+def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
+    """Where the tokenizer of a model that is being composed comes from."""
+    if config.tokenizer_name:
+        return Source(config.tokenizer_name, hub_options)
+    pinned = {key: value for key, value in config.language_model_params.items() if key in ("revision", "subfolder")}
+    return Source(config.language_model_name or BYTE_TOKENIZER, hub_options | pinned)
+
+
+def add_tokens(tokenizer: PreTrainedTokenizerBase, own_tokens: list[str]) -> None:
+    """A token that the tokenizer has keeps its id."""
+    known = tokenizer.get_added_vocab()
+    markup = [token for token in (BOUNDARY, IMAGE) if token not in known]
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in markup], special_tokens=True)
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in own_tokens if token not in known])
+
+
+def _byte_tokenizer() -> PreTrainedTokenizerBase:
+    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

@@ -1,0 +1,100 @@
+"""How a language model behaves, found by running it: its class name says too little."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from m4.distributed import zero
+from m4.errors import UsageError, first_line
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What follows the head: `cap * tanh(scale * x / cap)`, or `scale * x` without a cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+
+
+@dataclass(frozen=True)
+class LanguageTraits:
+    # Position ids that restart keep the documents of a row apart.
+    isolates_documents: bool
+    # None unless the logits are this transform of the head applied to the decoder's output.
+    logit_transform: LogitTransform | None
+
+
+def measure_traits(model: PreTrainedModel) -> LanguageTraits:
+    """Runs the model on a few tokens; when it is sharded every rank must call this."""
+    size = model.get_input_embeddings().num_embeddings
+    ids = (torch.arange(9, device=_device(model)) * 7 + 5).remainder(size).unsqueeze(0)
+    try:
+        with probing(model):
+            return LanguageTraits(_isolates_documents(model, ids), _logit_transform(model, ids[:, :2]))
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise UsageError(f"{model.config.model_type} models cannot be composed: {first_line(error)}") from error
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad(), zero.runnable(model):
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _device(model: PreTrainedModel) -> torch.device:
+    return model.get_input_embeddings().weight.device
+
+
+def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
+    # Two rows differ in their first document. How much does the second one notice?
+    rows = torch.stack([ids[0, [0, 1, 2, 6, 7, 8]], ids[0, 3:]])
+    embeddings = model.get_input_embeddings()(rows)
+
+    def influence(positions: list[int]) -> float:
+        position_ids = torch.tensor([positions] * 2, device=rows.device)
+        output = model(inputs_embeds=embeddings, position_ids=position_ids, use_cache=False)
+        first, second = output.logits[:, 3:].float()
+        return float((first - second).abs().max())
+
+    # A mixture of experts batches tokens differently in the two rows, so rounding may differ.
+    return influence([0, 1, 2, 0, 1, 2]) < 1e-3 * influence([0, 1, 2, 3, 4, 5])
+
+
+def _logit_transform(model: PreTrainedModel, ids: Tensor) -> LogitTransform | None:
+    """Make the head put out known values, and see what the model turns them into."""
+    known = torch.tensor([2.0**-20, 2.0**60, -40.0, -1.5, 0.25, 3.0, 25.0], device=ids.device)
+    head_inputs = []
+
+    def replace_output(_: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+        head_inputs.append(inputs[0])
+        replaced = torch.zeros_like(output, dtype=torch.float32)
+        replaced[..., : len(known)] = known
+        return replaced
+
+    with model.get_output_embeddings().register_forward_hook(replace_output):
+        seen = model(input_ids=ids, use_cache=False).logits[0, 0, : len(known)].float()
+    scale = float(seen[0] / known[0])
+    saturated = float(seen[1] / known[1]) < scale / 2
+    transform = LogitTransform(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, float(seen[1]) if saturated else None)
+    if model.base_model is model or not torch.allclose(transform(known), seen, rtol=1e-5):
+        return None
+    hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+    reads_decoder = hidden.shape == head_inputs[0].shape and torch.allclose(hidden.float(), head_inputs[0].float())
+    return transform if reads_decoder else None

@@ -1,0 +1,100 @@
+"""Vision encoders from any library, behind one small interface."""
+
+import math
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import local_torch_dtype
+
+from m4.distributed import zero
+from m4.errors import UsageError, first_line
+from m4.models.settings import parse_params
+from m4.models.sources import located
+from m4.models.vision import from_open_clip, from_timm, from_transformers
+from m4.models.vision.backend import Backend, EncoderRequest, ImageSettings
+
+_BY_PREFIX: dict[str, Backend] = {"timm:": from_timm, "open_clip:": from_open_clip}
+_BY_CONFIG: dict[type, Backend] = {
+    from_timm.TimmEncoderConfig: from_timm,
+    from_open_clip.OpenClipEncoderConfig: from_open_clip,
+}
+
+
+def _find(name: str | None, params: Any, size: int | None, hub: dict[str, Any]) -> tuple[Backend, EncoderRequest]:
+    name, params = str(name or ""), parse_params(params)
+    for prefix, prefixed in _BY_PREFIX.items():
+        if name.startswith(prefix):
+            return prefixed, EncoderRequest(name.removeprefix(prefix), params, size, hub)
+    backend: Backend = from_transformers
+    if name:
+        source, _ = located(name, params, hub)
+        config = source.json("config.json") or {}
+        if "model_type" not in config and source.file(from_open_clip.CONFIG_FILE):
+            backend = from_open_clip
+        elif "pretrained_cfg" in config:
+            backend = from_timm
+    return backend, EncoderRequest(name, params, size, hub)
+
+
+def _backend_of(config: PreTrainedConfig) -> Backend:
+    return _BY_CONFIG.get(type(config), from_transformers)
+
+
+def describe_encoder(
+    name: str | None, params: Any, image_size: int | None, hub_options: dict[str, Any]
+) -> tuple[PreTrainedConfig, ImageSettings]:
+    backend, request = _find(name, params, image_size, hub_options)
+    with zero.unsharded():
+        return backend.describe(request)
+
+
+def build_encoder(config: PreTrainedConfig, dtype: torch.dtype) -> nn.Module:
+    """A whole encoder with random weights. Constructors of several libraries fail inside `zero.Init`."""
+    with zero.unsharded(), local_torch_dtype(torch.float32):
+        return _ready(_backend_of(config).build(config), dtype)
+
+
+def load_encoder(
+    name: str | None, params: Any, image_size: int | None, dtype: torch.dtype, hub_options: dict[str, Any]
+) -> nn.Module:
+    """A whole encoder with its pretrained weights."""
+    backend, request = _find(name, params, image_size, hub_options)
+    with zero.unsharded(), local_torch_dtype(torch.float32):
+        return _ready(backend.load(request), dtype)
+
+
+def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tensor:
+    """(pictures, 3, size, size) to (pictures, tokens, width)."""
+    weight = next(encoder.parameters())
+    return _backend_of(config).encode(encoder, pixels.to(dtype=weight.dtype))
+
+
+def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:
+    """Tokens for one picture, their width, and the side of the grid of patches among them."""
+    try:
+        with torch.device("meta"), torch.no_grad():
+            encoder = build_encoder(deepcopy(config), torch.float32).eval()
+            _, tokens, width = encode(encoder, config, torch.empty(1, 3, image_size, image_size)).shape
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        raise UsageError(f"The encoder cannot take pictures of {image_size} pixels: {first_line(error)}") from error
+    grid, patch = math.isqrt(tokens), getattr(config, "patch_size", None)
+    return tokens, width, min(grid, image_size // patch) if isinstance(patch, int) else grid
+
+
+def vision_model_name_to_model(name: str, model: nn.Module) -> nn.Module:
+    """The vision tower of a dual encoder; any other model as it is. The model decides, whatever its name."""
+    return getattr(model, "vision_model", getattr(model, "visual", model))
+
+
+def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
+    for parameter in encoder.parameters():
+        parameter.data = parameter.data.to(dtype)
+    for module in encoder.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.to(dtype)
+        # Keeps the composed model's initialisation away.
+        vars(module)["_is_hf_initialized"] = True
+    return encoder

@@ -1,0 +1,54 @@
+"""What a library of vision encoders has to offer to be used here."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from m4.schema import Settings
+
+
+class ImageSettings(Settings):
+    """How an encoder wants its pictures."""
+
+    size: PositiveInt
+    # squash: stretch to the square; shortest: scale the short edge, crop the centre; longest: scale the long edge, pad.
+    resize: Literal["squash", "shortest", "longest"] = "squash"
+    # The picture is scaled to size / crop_fraction before the centre is cropped.
+    crop_fraction: PositiveFloat = 1.0
+    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class EncoderRequest:
+    """An encoder as the user named it, without the library's prefix."""
+
+    name: str
+    params: dict[str, Any]
+    image_size: int | None
+    hub_options: dict[str, Any]
+
+
+class Backend(Protocol):
+    def describe(self, request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
+        """A config from which `build` works offline, and the preprocessing. No weights are read."""
+
+    def build(self, config: PreTrainedConfig) -> nn.Module:
+        """The encoder with random weights, in the default dtype."""
+
+    def load(self, request: EncoderRequest) -> nn.Module:
+        """The encoder with its pretrained weights, in fp32."""
+
+    def encode(self, encoder: nn.Module, pixels: Tensor) -> Tensor:
+        """(pictures, 3, size, size) to (pictures, tokens, width), by calling the module: ZeRO-3 hooks the call."""
+
+
+def as_tokens(features: Tensor, *, channels_last: bool = False) -> Tensor:
+    """Flatten a feature map to (pictures, tokens, width); tokens pass through."""
+    if features.ndim == 3:
+        return features
+    return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)

@@ -1,0 +1,128 @@
+"""Encoders from open_clip, named `open_clip:ARCH/TAG`, `open_clip:ARCH/FILE`, or by a folder or hub id."""
+
+import logging
+from copy import deepcopy
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedConfig
+
+from m4.errors import UsageError, first_line, suggestion
+from m4.models.sources import Source
+from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "open_clip_config.json"
+
+
+class OpenClipEncoderConfig(PreTrainedConfig):
+    model_type = "vloom_open_clip"
+
+    embed_dim: int = 0
+    tower: dict[str, Any] | None = None
+    quick_gelu: bool = False
+
+
+AutoConfig.register(OpenClipEncoderConfig.model_type, OpenClipEncoderConfig)
+
+
+def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
+    import open_clip
+
+    name, tag = _name_and_tag(request)
+    if ":" in name:
+        saved = Source(name.partition(":")[2], request.hub_options).json(CONFIG_FILE) or {}
+        model, card = saved["model_cfg"], saved.get("preprocess_cfg", {})
+    else:
+        model, card = open_clip.get_model_config(name), open_clip.get_pretrained_cfg(name, tag)
+    model |= request.params
+    card = asdict(open_clip.transform.PreprocessCfg()) | card
+    native = model["vision_cfg"].get("image_size", 224)
+    size = request.image_size or model.get("force_image_size") or (native if isinstance(native, int) else native[-1])
+    config = OpenClipEncoderConfig(
+        embed_dim=model["embed_dim"],
+        tower=model["vision_cfg"] | {"image_size": size, "patch_dropout": 0.0},
+        # OpenAI's weights need QuickGELU under an architecture name that does not say so.
+        quick_gelu=any([model.get("quick_gelu"), model.get("force_quick_gelu"), card.get("quick_gelu")]),
+    )
+    settings = {"size": size, "resize": card["resize_mode"]} | {k: card[k] for k in ("interpolation", "mean", "std")}
+    return config, ImageSettings.parse(settings)
+
+
+def build(config: PreTrainedConfig) -> nn.Module:
+    from open_clip.model import _build_vision_tower
+
+    tower = deepcopy(config.tower) | {"timm_model_pretrained": False}
+    return _giving_tokens(_build_vision_tower(config.embed_dim, tower, config.quick_gelu))
+
+
+def load(request: EncoderRequest) -> nn.Module:
+    import open_clip
+
+    name, tag = _name_and_tag(request)
+    config, settings = describe(request)
+    if not tag and ":" not in name:
+        logger.warning("open_clip:%s names no tag, so it starts from random weights.", name)
+        return build(config)
+    options = {
+        "pretrained": tag or None,
+        "require_pretrained": True,
+        "weights_only": True,
+        "force_image_size": settings.size,
+        "force_quick_gelu": config.quick_gelu,
+        "force_patch_dropout": 0.0,
+    }
+    try:
+        model = open_clip.create_model(
+            name, **{"cache_dir": request.hub_options.get("cache_dir")} | request.params | options
+        )
+    except (RuntimeError, OSError, TypeError) as error:
+        raise UsageError(f"open_clip cannot load {request.name!r}: {first_line(error)}") from error
+    return _giving_tokens(model.visual)
+
+
+def encode(encoder: nn.Module, pixels: Tensor) -> Tensor:
+    return encoder(pixels)
+
+
+def _name_and_tag(request: EncoderRequest) -> tuple[str, str]:
+    """The arguments of `open_clip.create_model`."""
+    import open_clip
+
+    architecture, _, tag = request.name.partition("/")
+    if architecture in open_clip.list_models():
+        tag = tag or request.params.get("pretrained") or ""
+        tags = open_clip.list_pretrained_tags_by_model(architecture)
+        if tag and not open_clip.get_pretrained_cfg(architecture, tag) and not Path(tag).is_file():
+            raise UsageError(f"{tag!r} is neither a file nor one of open_clip's tags for {architecture}: {tags}.")
+        return architecture, tag
+    location = request.name.removeprefix("local-dir:").removeprefix("hf-hub:")
+    try:
+        found = "/" in location or Path(location).is_dir()
+        found = found and Source(location, request.hub_options).file(CONFIG_FILE) is not None
+    except UsageError:
+        found = False
+    if not found:
+        hint = suggestion(architecture, open_clip.list_models())
+        raise UsageError(f"{request.name!r} is neither an open_clip architecture nor a place with {CONFIG_FILE}.{hint}")
+    return (f"local-dir:{location}" if Path(location).is_dir() else f"hf-hub:{location}"), ""
+
+
+def _giving_tokens(tower: Any) -> nn.Module:
+    tower.forward = partial(_tokens, tower)
+    return tower
+
+
+def _tokens(tower: Any, pixels: Tensor) -> Tensor:
+    """The normalised output of the last block, with the class token first where the tower is open_clip's own ViT."""
+    has_class_token = hasattr(tower, "class_embedding")
+    outputs = tower.forward_intermediates(
+        pixels, indices=1, normalize_intermediates=True, intermediates_only=True, output_extra_tokens=has_class_token
+    )
+    patches = as_tokens(outputs["image_intermediates"][0])
+    return torch.cat([outputs["image_intermediates_prefix"][0], patches], dim=1) if has_class_token else patches

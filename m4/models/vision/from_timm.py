@@ -1,0 +1,92 @@
+"""Encoders from timm, named `timm:NAME`, or by a folder or hub id that timm saved."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedConfig
+
+from m4.errors import UsageError, first_line
+from m4.models.sources import Source
+from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
+
+logger = logging.getLogger(__name__)
+
+# These say where weights come from; a saved model brings its own.
+_LOADING_KEYWORDS = ("pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir")
+
+
+class TimmEncoderConfig(PreTrainedConfig):
+    model_type = "vloom_timm"
+
+    architecture: str = ""
+    arguments: dict[str, Any] | None = None
+
+
+AutoConfig.register(TimmEncoderConfig.model_type, TimmEncoderConfig)
+
+
+def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
+    arguments = {key: value for key, value in request.params.items() if key not in _LOADING_KEYWORDS}
+    if location := _location(request.name):
+        arguments = (Source(location, request.hub_options).json("config.json") or {}).get("model_args", {}) | arguments
+    with torch.device("meta"):
+        card = _create(request, **request.params | {"pretrained": False, "checkpoint_path": None}).pretrained_cfg
+    native = arguments.get("img_size", card["input_size"][-1])
+    size = request.image_size or (native if isinstance(native, int) else native[-1])
+    if card.get("fixed_input_size") or "img_size" in arguments:
+        arguments["img_size"] = size
+    settings = {
+        "size": size,
+        "resize": {"squash": "squash", "border": "longest"}.get(card.get("crop_mode"), "shortest"),
+        "crop_fraction": card.get("crop_pct") or 0.875,
+        **{key: card[key] for key in ("interpolation", "mean", "std")},
+    }
+    return TimmEncoderConfig(architecture=card["architecture"], arguments=arguments), ImageSettings.parse(settings)
+
+
+def build(config: PreTrainedConfig) -> nn.Module:
+    import timm
+
+    if not timm.is_model(config.architecture) or ":" in config.architecture:
+        raise UsageError(f"timm {timm.__version__} has no architecture {config.architecture!r}.")
+    arguments = {key: value for key, value in config.arguments.items() if key not in _LOADING_KEYWORDS}
+    return _without_classifier(timm.create_model(config.architecture, **arguments))
+
+
+def load(request: EncoderRequest) -> nn.Module:
+    from_file = bool(request.params.get("checkpoint_path"))
+    arguments = {"pretrained": not from_file} | request.params | describe(request)[0].arguments
+    if not arguments["pretrained"] and not from_file:
+        logger.warning("timm:%s starts from random weights.", request.name)
+    return _without_classifier(_create(request, **arguments))
+
+
+def encode(encoder: nn.Module, pixels: Tensor) -> Tensor:
+    return as_tokens(encoder(pixels), channels_last=getattr(encoder, "output_fmt", None) == "NHWC")
+
+
+def _location(name: str) -> str | None:
+    """The folder or hub id in a name, if it is not one of timm's own."""
+    bare = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")
+    return bare if "/" in bare or Path(bare).is_dir() else None
+
+
+def _create(request: EncoderRequest, **arguments: Any) -> Any:
+    import timm
+
+    name = request.name
+    if location := _location(name):
+        name = f"local-dir:{location}" if Path(location).is_dir() else f"hf-hub:{location}"
+    try:
+        return timm.create_model(name, **{"cache_dir": request.hub_options.get("cache_dir")} | arguments)
+    except (RuntimeError, OSError, TypeError) as error:
+        raise UsageError(f"timm cannot make {request.name!r}: {first_line(error)}") from error
+
+
+def _without_classifier(model: Any) -> nn.Module:
+    model.reset_classifier(0)
+    model.forward = model.forward_features
+    return model

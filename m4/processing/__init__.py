@@ -1,0 +1,1 @@
+"""From text and pictures to tensors, the same way in training and inference."""

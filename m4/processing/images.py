@@ -1,0 +1,96 @@
+"""From a picture in any mode to the pixels that an encoder wants."""
+
+import io
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+from transformers import BatchFeature
+
+from m4.errors import UsageError, first_line
+from m4.models.vision.backend import ImageSettings
+
+ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
+MAX_PIXELS = 100_000_000
+# Pillow's other readers include one that runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
+
+
+def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """An upright RGB picture, with anything transparent laid on white."""
+    if isinstance(source, np.ndarray | Tensor):
+        source = to_pil_image(source)
+    if isinstance(source, Image.Image):
+        return _upright_rgb(source)
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise UsageError(f"A picture must be a PIL image, a path, bytes or an array, not {type(source).__name__}.")
+    name = "the picture" if isinstance(source, bytes) else os.fspath(source)
+    if name.startswith(("http://", "https://")):
+        raise UsageError(f"{name} is a URL, and URLs are not fetched. Download the picture first.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+        with image:
+            if image.width * image.height > max_pixels:
+                raise Image.DecompressionBombError
+            return _upright_rgb(image)
+    except Image.DecompressionBombError:
+        raise UsageError(f"{name} has more pixels than the limit, max_pixels={max_pixels}.") from None
+    except FileNotFoundError:
+        raise UsageError(f"{name} does not exist.") from None
+    except Image.UnidentifiedImageError:
+        raise UsageError(f"{name} is not a picture in a known format.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UsageError(f"Cannot decode {name}: {first_line(error)}") from error
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow would clip these to 255 instead of scaling them.
+        values = np.asarray(image, dtype=np.float32)
+        peak = float(values.max())
+        white = 65535 if image.mode.startswith("I;16") or peak > 255 else 1 if image.mode == "F" and peak <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+class ImageProcessor:
+    def __init__(self, settings: ImageSettings) -> None:
+        self.settings = settings
+
+    def __call__(self, images: ImageInput | Sequence[ImageInput], return_tensors: Any = "pt") -> BatchFeature:
+        listed: Any = images if isinstance(images, list | tuple) else [images]
+        pixels = torch.stack([self.fit(load_image(image)) for image in listed])
+        return BatchFeature({"pixel_values": self.normalize(pixels)}, tensor_type=return_tensors)
+
+    def fit(self, image: Image.Image) -> Tensor:
+        """An RGB picture as (3, size, size) bytes."""
+        size, mode = self.settings.size, self.settings.resize
+        edge = int(size / self.settings.crop_fraction + 1e-6)
+        resampling = Image.Resampling[self.settings.interpolation.upper()]
+        width = height = edge
+        if mode != "squash":
+            side = min(image.size) if mode == "shortest" else max(image.size)
+            width, height = (max(1, edge * length // side) for length in image.size)
+        left, top = (width - size) // 2, (height - size) // 2
+        if width * height > 64 * size * size:
+            # A thin strip would be scaled to a huge one, only to be cropped.
+            x, y = image.width / width, image.height / height
+            image = image.resize((size, size), resampling, (left * x, top * y, (left + size) * x, (top + size) * y))
+        else:
+            image = image.resize((width, height), resampling).crop((left, top, left + size, top + size))
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """(pictures, 3, size, size) bytes as the encoder's floats."""
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (self.settings.mean, self.settings.std))
+        return pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255).sub_(mean).div_(std)

@@ -1,0 +1,118 @@
+"""`VLOOMProcessor`: prompts and pictures in, the model's inputs out."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, Self
+
+from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+from m4.errors import UsageError
+from m4.models import tokens
+from m4.models.config import FORMAT_VERSION, VLOOMConfig
+from m4.models.sources import Source
+from m4.models.vision.backend import ImageSettings
+from m4.processing.images import ImageProcessor
+from m4.processing.prompts import expand_pictures
+
+
+class VLOOMProcessor(ProcessorMixin):
+    """Make one with `for_model`, or load a saved one with `from_pretrained`."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        image_settings: dict[str, Any],
+        image_seq_len: int = 1,
+        chat_template: str | None = None,
+        format_version: int = FORMAT_VERSION,
+    ) -> None:
+        if format_version > FORMAT_VERSION:
+            raise UsageError(f"This processor has format {format_version}, which is newer than this m4. Upgrade m4.")
+        super().__init__(tokenizer, chat_template=chat_template)
+        self.image_settings = image_settings
+        self.image_seq_len = image_seq_len
+        self.format_version = FORMAT_VERSION
+        self.image_token = tokens.IMAGE
+        self.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
+
+    @classmethod
+    def for_model(
+        cls, model: PreTrainedModel | VLOOMConfig, tokenizer: PreTrainedTokenizerBase | None = None, **hub_options: Any
+    ) -> Self:
+        """The processor of a model or of its config. A `tokenizer` is copied and given the model's added tokens."""
+        config = model if isinstance(model, VLOOMConfig) else model.config
+        if tokenizer is not None:
+            tokenizer = deepcopy(tokenizer)
+        elif config.name_or_path:
+            tokenizer = tokens.load_tokenizer(Source(config.name_or_path, hub_options))
+        if tokenizer is None:
+            source = tokens.tokenizer_source(config, hub_options)
+            tokenizer = tokens.load_tokenizer(source)
+            if tokenizer is None:
+                raise UsageError(f"{source.name!r} holds no tokenizer. Set tokenizer_name, or pass tokenizer=.")
+        tokens.add_tokens(tokenizer, config.added_tokens)
+        image_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
+        if image_id != config.image_token_id or len(tokenizer) > config.num_tokens:
+            raise UsageError(
+                f"The tokenizer does not match the model: it has {len(tokenizer)} tokens with {tokens.IMAGE} at "
+                f"{image_id}; the model has {config.num_tokens} with {tokens.IMAGE} at {config.image_token_id}."
+            )
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokens.BOUNDARY
+        return cls(tokenizer, dict(config.image_settings or {}), config.image_seq_len)
+
+    @property
+    def image_processor(self) -> ImageProcessor:
+        return ImageProcessor(ImageSettings.parse(self.image_settings))
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return ["input_ids", "attention_mask", "pixel_values"]
+
+    def __call__(
+        self,
+        images: Any = None,
+        text: str | Sequence[str] | None = None,
+        *,
+        add_special_tokens: bool = True,
+        padding_side: str = "left",
+        return_tensors: str | None = None,
+        **tokenizer_options: Any,
+    ) -> BatchFeature:
+        """Each `<image>` in `text` stands for one of `images`: a list for each prompt, or all in one list.
+
+        A prompt starts with BOS, if the tokenizer has one, and gets no EOS. Other keywords go to the tokenizer.
+        """
+        if text is None:
+            raise UsageError(f"Pass text=, with {tokens.IMAGE} where each picture goes.")
+        prompts = [text] if isinstance(text, str) else list(text)
+        pictures = _in_prompt_order(images, [prompt.count(tokens.IMAGE) for prompt in prompts])
+        start = (self.tokenizer.bos_token or "") if add_special_tokens else ""
+        expanded = [start + expand_pictures(prompt.removeprefix(start), self.image_seq_len) for prompt in prompts]
+        options = {"return_token_type_ids": False, "split_special_tokens": False} | tokenizer_options
+        batch = dict(self.tokenizer(expanded, add_special_tokens=False, padding_side=padding_side, **options))
+        if sum(ids.count(self.image_token_id) for ids in batch["input_ids"]) != len(pictures) * self.image_seq_len:
+            raise UsageError("Truncation cut a picture's tokens. Raise max_length, or shorten the prompt.")
+        if return_tensors and len({len(ids) for ids in batch["input_ids"]}) > 1:
+            raise UsageError("The prompts differ in length. Pass padding=True.")
+        if pictures:
+            batch |= self.image_processor(pictures)
+        return BatchFeature(batch, tensor_type=return_tensors)
+
+
+def _in_prompt_order(images: Any, counts: list[int]) -> list[Any]:
+    listed = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+    if not any(entry is None or isinstance(entry, list | tuple) for entry in listed):
+        if len(listed) != sum(counts):
+            raise UsageError(f"The text has {sum(counts)} {tokens.IMAGE} placeholders for {len(listed)} pictures.")
+        return listed
+    if len(listed) != len(counts):
+        raise UsageError(f"There are {len(counts)} prompts but {len(listed)} lists of pictures.")
+    groups = [[] if entry is None else entry if isinstance(entry, list | tuple) else [entry] for entry in listed]
+    for index, (group, count) in enumerate(zip(groups, counts, strict=True)):
+        if len(group) != count:
+            raise UsageError(f"Prompt {index} has {count} {tokens.IMAGE} placeholders for {len(group)} pictures.")
+    return [picture for group in groups for picture in group]
+
+
+AutoProcessor.register(VLOOMConfig, VLOOMProcessor)

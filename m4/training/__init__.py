@@ -1,0 +1,1 @@
+"""Runs: their config, step loop, engines and checkpoints."""

@@ -1,0 +1,13 @@
+"""The import path of the original m4."""
+
+from m4.distributed.zero import (
+    deepspeed_zero_init_disabled_context_manager,
+    is_deepspeed_zero_init_enabled,
+    load_state_dict_into_model,
+)
+
+__all__ = [
+    "deepspeed_zero_init_disabled_context_manager",
+    "is_deepspeed_zero_init_enabled",
+    "load_state_dict_into_model",
+]

@@ -1,0 +1,135 @@
+"""Tiny random backbones, saved as users' folders are, and small helpers for the tests that use them."""
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from m4 import VLOOMForCausalLM, VLOOMProcessor
+
+TOKENS = 300
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 256}
+GATED = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": GATED | {"tie_word_embeddings": True},
+    "mistral": GATED | {"sliding_window": 6},
+    "qwen2": GATED | {"vocab_size": TOKENS + 20},
+    "qwen3": GATED | {"head_dim": 16},
+    "gemma2": GATED | {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0},
+    "gemma3_text": GATED | {"head_dim": 8, "sliding_window": 6},
+    "phi3": GATED,
+    "gpt2": SHAPE,
+    "gpt_neox": SHAPE | {"intermediate_size": 48},
+    "opt": SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
+    "mixtral": GATED | {"num_local_experts": 4},
+    "phi": GATED,
+    "granite": GATED | {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "cohere": GATED,
+}
+AWKWARD_FAMILIES = {
+    "falcon": SHAPE,
+    "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+TOWER = {
+    "hidden_size": 24,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+}
+CONNECTOR = {"resampler_n_latents": 3, "resampler_depth": 1, "resampler_head_dim": 8, "cross_layer_interval": 2}
+FUSIONS = ["cross_attention", "inline"]
+
+
+def make_tokenizer(size=TOKENS):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    text = "A photo of a red circle, a green square, a blue triangle and the yellow cross with small large pictures"
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([text], trainer)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+def make_language_model(family, **changes):
+    ids = {"vocab_size": TOKENS, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None, "initializer_range": 0.2}
+    config = hf.AutoConfig.for_model(family, **ids | (FAMILIES | AWKWARD_FAMILIES)[family] | changes)
+    model = hf.AutoModelForCausalLM.from_config(config).eval()
+    if model.get_output_embeddings().bias is not None:
+        torch.nn.init.normal_(model.get_output_embeddings().bias)
+    return model
+
+
+def make_encoder(kind):
+    text = {key: TOWER[key] for key in list(TOWER)[:4]} | {"vocab_size": 10, "bos_token_id": 0, "eos_token_id": 1}
+    square = {"height": 16, "width": 16}
+    if kind == "clip":
+        model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=TOWER))
+        return model, hf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=square)
+    if kind == "siglip":
+        model = hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=TOWER))
+        return model, hf.SiglipImageProcessorPil(size=square)
+    if kind == "vit":
+        return hf.ViTForImageClassification(hf.ViTConfig(**TOWER)), hf.ViTImageProcessorPil(size=square)
+    model = hf.Dinov2Model(hf.Dinov2Config(**TOWER))
+    return model, hf.BitImageProcessorPil(size={"shortest_edge": 20}, crop_size=square, image_mean=[0.4, 0.5, 0.6])
+
+
+class Backbones:
+    """Saves each backbone the first time that it is asked for."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def language(self, family="llama"):
+        return self._saved(f"lm-{family}", lambda: (make_language_model(family), make_tokenizer()))
+
+    def vision(self, kind="dinov2"):
+        return self._saved(f"eye-{len(kind)}{kind[::-1]}", lambda: make_encoder(kind))
+
+    def compose(self, family="llama", kind="dinov2", **settings):
+        settings = {"vision_model_name": self.vision(kind), "alpha_initializer": "ones"} | CONNECTOR | settings
+        torch.manual_seed(0)
+        model = VLOOMForCausalLM.from_pretrained_models(self.language(family), **settings)
+        return model, VLOOMProcessor.for_model(model)
+
+    def _saved(self, name, make):
+        folder = self.root / name
+        if not folder.exists():
+            with torch.random.fork_rng():
+                torch.manual_seed(1)
+                for part in make():
+                    part.save_pretrained(folder)
+        return str(folder)
+
+
+def picture(seed, size=(23, 31)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def prompt(processor, *texts, seed=0, **options):
+    """A batch in which each <image> gets a picture of its own."""
+    pictures = [picture(seed + index) for index in range(sum(text.count("<image>") for text in texts))]
+    return processor(text=list(texts), images=pictures, padding=True, return_tensors="pt", **options)
+
+
+def pack(*documents):
+    """Batches of one document each, as one packed row."""
+    pixels = [document["pixel_values"] for document in documents if "pixel_values" in document]
+    return {
+        "input_ids": torch.cat([document["input_ids"] for document in documents], dim=1),
+        "position_ids": torch.cat([torch.arange(document["input_ids"].shape[1]) for document in documents])[None],
+        "pixel_values": torch.cat(pixels) if pixels else None,
+    }
+
+
+def gradients(model):
+    found = {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+    model.zero_grad()
+    return found
