@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from m4.data.padding import padded_collate as padded_collate
+    from m4.data.text_completion import text_completion_dataset as text_completion_dataset
     from m4.models.base import VLOOMPreTrainedModelBase as VLOOMPreTrainedModelBase
     from m4.models.config import VLOOMConfig as VLOOMConfig
     from m4.models.decoupled import DecoupledEmbedding as DecoupledEmbedding
@@ -20,7 +22,9 @@ _HOMES = {
     "VLOOMForCausalLM": "m4.models.vloom",
     "VLOOMPreTrainedModelBase": "m4.models.base",
     "VLOOMProcessor": "m4.processing.processor",
+    "padded_collate": "m4.data.padding",
     "smart_tokenizer_and_embedding_resize": "m4.models.vocabulary",
+    "text_completion_dataset": "m4.data.text_completion",
 }
 __all__ = list(_HOMES)
 

@@ -1,9 +1,12 @@
 """Tiny random backbones, saved as users' folders are, and small helpers for the tests that use them."""
 
+import json
+
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
@@ -81,6 +84,31 @@ def make_encoder(kind):
     return model, hf.BitImageProcessorPil(size={"shortest_edge": 20}, crop_size=square, image_mean=[0.4, 0.5, 0.6])
 
 
+def save_timm(architecture, folder):
+    import timm
+
+    model = timm.create_model(architecture).eval()
+    for weight in model.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return model
+
+
+def save_open_clip(folder):
+    import open_clip
+
+    config = {
+        "embed_dim": 8,
+        "vision_cfg": {"image_size": 16, "patch_size": 4, "layers": 1, "width": 16, "head_width": 8},
+        "text_cfg": {"context_length": 4, "vocab_size": 8, "width": 8, "heads": 1, "layers": 1},
+    }
+    model = open_clip.CLIP(**config).eval()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return model
+
+
 class Backbones:
     """Saves each backbone the first time that it is asked for."""
 
@@ -91,7 +119,13 @@ class Backbones:
         return self._saved(f"lm-{family}", lambda: (make_language_model(family), make_tokenizer()))
 
     def vision(self, kind="dinov2"):
-        return self._saved(f"eye-{len(kind)}{kind[::-1]}", lambda: make_encoder(kind))
+        """The folder's name says nothing of the encoder's kind."""
+        folder = self.root / f"eye-{kind[::-1]}"
+        if kind == "open_clip" or kind.startswith("test_"):
+            if not folder.exists():
+                save_open_clip(folder) if kind == "open_clip" else save_timm(kind, folder)
+            return str(folder)
+        return self._saved(folder.name, lambda: make_encoder(kind))
 
     def compose(self, family="llama", kind="dinov2", **settings):
         settings = {"vision_model_name": self.vision(kind), "alpha_initializer": "ones"} | CONNECTOR | settings

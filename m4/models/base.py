@@ -17,9 +17,9 @@ from m4.errors import UsageError, some_of
 from m4.models import arguments, initialization, vision
 from m4.models.config import VLOOMConfig
 from m4.models.decoupled import DecoupledEmbedding, DecoupledLinear
+from m4.models.pretrained_language import load_language_model
 from m4.models.resolve import forget_backbones
 from m4.models.sources import Source, located, take_hub_options
-from m4.models.vocabulary import start_added_rows_at_mean
 from m4.models.weights import WeightFiles, load_weights
 
 PathLike = str | os.PathLike[str]
@@ -91,14 +91,14 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
             model = cls._compose(config, name, hub)
         elif is_resume:
             model = cls._skeleton(config)
+            model._note_origin(saved)
         elif saved is None:
             raise UsageError("Name the folder or hub id of a saved model.")
         elif zero.is_deepspeed_zero_init_enabled():
             model = cls._skeleton(config)
             load_weights(model, WeightFiles.at(saved))
-            model.name_or_path = model.config.name_or_path = saved.name
-            model._adopt_generation_config(saved)
-            model._weights_are_ready()
+            model._note_origin(saved)
+            model.weights_are_ready()
         else:
             return cls._load_whole(saved, config, kwargs)
         return model.eval()
@@ -115,7 +115,7 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
             encoder = vision.build_encoder(config.vision_config, config.dtype)
         model = cls._skeleton(config, encoder)
         model._initialize_all_but(set(), encoder, seed)
-        model._weights_are_ready()
+        model.weights_are_ready()
         return model
 
     @classmethod
@@ -163,8 +163,8 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
         elif not all(getattr(parameter, "_is_hf_initialized", False) for parameter in own):
             module.reset_parameters()
 
-    def _weights_are_ready(self) -> None:
-        """Called once a model that was built here has its weights."""
+    def weights_are_ready(self) -> None:
+        """Called once a skeleton has its weights. Whoever fills one from `is_resume` calls it, on every rank."""
 
     @classmethod
     def _skeleton(cls, config: PreTrainedConfig, encoder: nn.Module | None = None) -> Self:
@@ -191,43 +191,37 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
                 params = getattr(config, "vision_model_params", None)
                 with _requested_as(getattr(config, "image_size", None), hub):
                     cls.override_vision_model_wrapper(model, config, config.vision_model_name, params, config.dtype)
-        loaded = model._load_language_model(files) if files else set()
+        loaded = load_language_model(model, files) if files else set()
         model._initialize_all_but(loaded, encoder, seed)
-        if source:
-            model._adopt_generation_config(source)
-            language_model = getattr(model, "language_model", None)
-            if language_model is not None and isinstance(language_model.get_input_embeddings(), DecoupledEmbedding):
-                start_added_rows_at_mean(language_model)
-        model._weights_are_ready()
+        model._adopt_generation_config(source)
+        model.weights_are_ready()
         return model
-
-    def _load_language_model(self, files: WeightFiles) -> set[int]:
-        """Returns the ids of the weights that were filled."""
-        target = getattr(self, "language_model", self)
-        weights = target.state_dict(keep_vars=True)
-        tables = {
-            id(parameter)
-            for module in target.modules()
-            if isinstance(module, DecoupledEmbedding | DecoupledLinear)
-            for parameter in module.parameters(recurse=False)
-        }
-        new = [name for name in weights if target is self or ".additional_" in name]
-        spare_rows = [name for name, weight in weights.items() if id(weight) in tables]
-        loaded = load_weights(
-            target, files, within=("language_model",), optional=frozenset(new), first_rows=frozenset(spare_rows)
-        )
-        if not loaded:
-            raise UsageError(f"{type(self).__name__} has no language_model, nor weights named as in {files.origin!r}.")
-        return {id(weights[name]) for name in loaded}
 
     def _initialize_all_but(self, loaded: set[int], encoder: nn.Module, seed: int) -> None:
         done = loaded | {id(parameter) for parameter in encoder.parameters()}
         wanted = {name for name, weight in self.named_parameters(remove_duplicate=False) if id(weight) not in done}
         initialization.initialize(self, seed, wanted.__contains__)
 
-    def _adopt_generation_config(self, source: Source) -> None:
-        if self.can_generate() and (saved := source.json("generation_config.json")):
+    def _note_origin(self, source: Source | None) -> None:
+        if source:
+            self.name_or_path = self.config.name_or_path = source.name
+            self._adopt_generation_config(source)
+
+    def _adopt_generation_config(self, source: Source | None) -> None:
+        """Take the source's, and make sure that it stops at the token with which training ends a document."""
+        if not self.can_generate():
+            return
+        if source and (saved := source.json("generation_config.json")):
             self.generation_config = GenerationConfig.from_dict(saved | {"_from_model_config": False})
+        generation = self.generation_config
+        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        stops = [
+            stop for stop in dict.fromkeys([*known, getattr(self.config, "eos_token_id", None)]) if stop is not None
+        ]
+        if stops:
+            generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+            if generation.pad_token_id is None:
+                generation.pad_token_id = stops[0]
 
     @classmethod
     def _load_whole(cls, source: Source, config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:

@@ -7,15 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, GenerationMixin
 
+from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models import layout
 from m4.models.cross_attention import Pictures
 
 
-def remember_pictures(cache: Cache | None, pictures: Pictures | None, picture_index: Tensor) -> None:
+def remember_pictures(cache: Cache | None, pictures: Pictures | None, last_seen: Tensor) -> None:
     """Keep with the cache what its rows last saw, for callers who continue from it by hand."""
     if cache is not None and pictures is not None:
-        cache.vloom_pictures = pictures, picture_index[:, -1]
+        cache.vloom_pictures = pictures, last_seen
 
 
 def recall_pictures(cache: Cache | None, rows: int) -> tuple[Pictures | None, Tensor | None]:
@@ -29,7 +30,9 @@ def recall_pictures(cache: Cache | None, rows: int) -> tuple[Pictures | None, Te
 
 class PictureGenerationMixin(GenerationMixin):
     @torch.no_grad()
-    def generate(self, inputs: Tensor | None = None, *args: Any, pixel_values: Tensor | None = None, **kwargs: Any) -> Any:
+    def generate(
+        self, inputs: Tensor | None = None, *args: Any, pixel_values: Tensor | None = None, **kwargs: Any
+    ) -> Any:
         """transformers' `generate`, with the processor's `pixel_values`."""
         input_ids = kwargs.pop("input_ids", inputs)
         if input_ids is None:
@@ -46,6 +49,9 @@ class PictureGenerationMixin(GenerationMixin):
         cache = kwargs.get("cache", kwargs.get("past_key_values")) if earlier else None
         pictures, index = self.place_pictures(ids, pixel_values, real, torch.zeros_like(real), cache)
         index = F.pad(index, (earlier, 0), value=layout.NO_PICTURE)
+        if zero.has_shards(self) and ranks.world_size() > 1:
+            # A rank that is done must go on lending its shards.
+            kwargs.setdefault("synced_gpus", True)
         # Beam search repeats the rows of the index; the pictures that it points to are shared.
         return super().generate(input_ids, *args, pictures=pictures, picture_index=index, **kwargs)
 
@@ -57,4 +63,8 @@ class PictureGenerationMixin(GenerationMixin):
         index = picture_index[:, columns.clamp(max=picture_index.shape[1] - 1)]
         if self.config.fusion == "inline":
             index = index.masked_fill(columns >= picture_index.shape[1], layout.NO_PICTURE)
+        elif self.config.hide_image_after_eos:
+            ended = self.hides_picture(input_ids[:, picture_index.shape[1] - 1 :]).cumsum(-1) > 0
+            hidden = F.pad(ended, (picture_index.shape[1], 0))[:, columns.to(ended.device)]
+            index = index.masked_fill(hidden.to(index.device), layout.NO_PICTURE)
         return inputs | {"picture_index": index}

@@ -46,7 +46,8 @@ class PerceiverResampler(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.latents)
+        # Small, so that what the latents read from a picture is not drowned by what they start as.
+        nn.init.normal_(self.latents, std=0.02)
 
     def forward(self, context: Tensor) -> Tensor:
         """(pictures, tokens, width) to (pictures, n_latents, width)."""

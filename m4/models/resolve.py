@@ -20,12 +20,20 @@ def resolve(config: PreTrainedConfig, hub_options: dict[str, Any] | None = None)
     hub_options = hub_options or {}
     _resolve_encoder(config, hub_options)
     if isinstance(config, VLOOMConfig):
-        config.change()
+        config.change(image_markup=config.image_markup or ("idefics3" if config.max_tiles_per_side > 1 else "idefics"))
         if config.text_config is None:
             config.text_config = _language_config(config, hub_options)
         if config.num_pretrained_tokens is None:
             _resolve_vocabulary(config, hub_options)
         _resolve_connector(config)
+        if config.image_markup == "idefics3" and config.image_settings["resize"] != "tiles":
+            edge = config.max_tiles_per_side * config.image_settings["size"]
+            config.image_settings |= {
+                "resize": "tiles",
+                "longest_edge": edge,
+                "crop_fraction": 1.0,
+                "interpolation": "lanczos",
+            }
 
 
 def forget_backbones(config: PreTrainedConfig) -> None:
@@ -74,22 +82,24 @@ def _resolve_encoder(config: PreTrainedConfig, hub_options: dict[str, Any]) -> N
 
 
 def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> None:
-    table = config.text_config.vocab_size
+    table, markup = config.text_config.vocab_size, tokens.markup_tokens(config)
     named = config.tokenizer_name or config.language_model_name or config.language_model_params
     tokenizer = tokens.load_tokenizer(tokens.tokenizer_source(config, hub_options)) if named else None
     if tokenizer is None:
         if config.tokenizer_name:
             raise UsageError(f"tokenizer_name: {config.tokenizer_name!r} holds no tokenizer.")
-        split, size = table, table + 2 + len(config.added_tokens)
+        split, size = table, table + len(markup) + len(config.added_tokens)
         config.image_token_id = table + 1
     else:
         # The tokenizer decides: the table's spare rows were never trained.
         split = min(len(tokenizer), table)
-        tokens.add_tokens(tokenizer, config.added_tokens)
+        tokens.add_tokens(tokenizer, markup, config.added_tokens)
         size = len(tokenizer)
         config.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
         if config.language_model_name is None:
-            config.text_config.update({f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")})
+            config.text_config.update(
+                {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
+            )
         config.eos_token_id = tokenizer.eos_token_id
     config.num_pretrained_tokens = split
     config.additional_vocab_size = max(config.additional_vocab_size, size - split)

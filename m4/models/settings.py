@@ -5,7 +5,15 @@ import json
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from m4.errors import UsageError
 from m4.schema import Settings
@@ -84,6 +92,14 @@ class ModelSettings(Settings):
     """Normalise the perceiver's queries and keys. Default: `qk_layer_norms`."""
     projector_type: Literal["linear", "mlp"] = "linear"
     """What maps inline picture tokens to the LM's embeddings."""
+    image_markup: Literal["idefics", "idefics3"] | None = None
+    """Whose way of writing a picture among the text to follow. Default: `idefics`, or `idefics3` with tiles."""
+    max_tiles_per_side: int = Field(1, ge=1, le=6)
+    """Above 1, a picture is scaled to this many tiles along its longer side, and a whole view follows. Inline only."""
+    prepend_bos: bool = True
+    """Start every prompt and document with the tokenizer's BOS token, if it has one."""
+    hide_image_after_eos: bool = False
+    """As in IDEFICS: cross-attention loses sight of a picture after an EOS token."""
 
     added_tokens: list[str] = []
     """Your own tokens. They are recognised in captions and kept in decoded text."""
@@ -102,6 +118,14 @@ class ModelSettings(Settings):
     """Freeze the vision encoder."""
     freeze_connector: bool = False
     """Freeze the resampler, the projector and the cross-attention blocks."""
+
+    @model_validator(mode="after")
+    def _markup_suits_the_fusion(self) -> Self:
+        if self.max_tiles_per_side > 1 and self.image_markup == "idefics":
+            raise ValueError("Tiles need image_markup: idefics3.")
+        if (self.max_tiles_per_side > 1 or self.image_markup == "idefics3") and self.fusion != "inline":
+            raise ValueError("Tiles and image_markup: idefics3 need fusion: inline, where text sees every tile.")
+        return self
 
     @model_validator(mode="after")
     def _one_multiple(self) -> Self:

@@ -1,5 +1,6 @@
 """The tokens that a composed model adds, and the tokenizer that has them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -9,6 +10,10 @@ from m4.models.sources import Source
 
 IMAGE = "<image>"
 BOUNDARY = "<fake_token_around_image>"
+GLOBAL_VIEW = "<global-img>"
+TILE = "<row_{}_col_{}>"
+IDEFICS3_TOKENS = (GLOBAL_VIEW, *(TILE.format(row, column) for row in range(1, 7) for column in range(1, 7)))
+MARKUP = (BOUNDARY, IMAGE, *IDEFICS3_TOKENS)
 BYTE_TOKENIZER = "builtin:bytes"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -31,11 +36,15 @@ def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
     return Source(config.language_model_name or BYTE_TOKENIZER, hub_options | pinned)
 
 
-def add_tokens(tokenizer: PreTrainedTokenizerBase, own_tokens: list[str]) -> None:
+def markup_tokens(config: Any) -> tuple[str, ...]:
+    return MARKUP if config.image_markup == "idefics3" else (BOUNDARY, IMAGE)
+
+
+def add_tokens(tokenizer: PreTrainedTokenizerBase, markup: Sequence[str], own_tokens: Sequence[str]) -> None:
     """A token that the tokenizer has keeps its id."""
     known = tokenizer.get_added_vocab()
-    markup = [token for token in (BOUNDARY, IMAGE) if token not in known]
-    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in markup], special_tokens=True)
+    special = [AddedToken(token, special=True, normalized=False) for token in markup if token not in known]
+    tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in own_tokens if token not in known])
 
 

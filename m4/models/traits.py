@@ -92,7 +92,9 @@ def _logit_transform(model: PreTrainedModel, ids: Tensor) -> LogitTransform | No
         seen = model(input_ids=ids, use_cache=False).logits[0, 0, : len(known)].float()
     scale = float(seen[0] / known[0])
     saturated = float(seen[1] / known[1]) < scale / 2
-    transform = LogitTransform(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, float(seen[1]) if saturated else None)
+    transform = LogitTransform(
+        1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, float(seen[1]) if saturated else None
+    )
     if model.base_model is model or not torch.allclose(transform(known), seen, rtol=1e-5):
         return None
     hidden = model.base_model(input_ids=ids, use_cache=False)[0]

@@ -155,7 +155,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             output, result = self._loss(inputs, labels, learned, loss_weights, num_items_in_batch, z_loss)
         if KEYWORD in inputs:
             self._check_delivery(inputs[KEYWORD])
-            remember_pictures(output.get("cache"), pictures, picture_index)
+            last_seen = picture_index[:, -1].masked_fill(self.hides_picture(input_ids[:, -1]), layout.NO_PICTURE)
+            remember_pictures(output.get("cache"), pictures, last_seen)
         return VLOOMOutput(**result, **{name: output.get(name) for name in ("cache", "hidden_states", "attentions")})
 
     def place_pictures(
@@ -175,11 +176,18 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
 
         # A gap in the mask ends nothing, but a restart of the positions does.
         forgets = starts & F.pad(real[:, :-1], (1, 0)) & real
+        forgets |= F.pad(self.hides_picture(input_ids)[:, :-1], (1, 0))
         earlier, last_seen = recall_pictures(cache, len(input_ids))
         offset = len(earlier.features) if earlier else 0
         if earlier:
             pictures = Pictures(torch.cat([earlier.features, pictures.features])) if pictures else earlier
         return pictures, layout.latest_picture(is_image, forgets, last_seen, offset)
+
+    def hides_picture(self, input_ids: Tensor) -> Tensor:
+        """Tokens after which the latest picture is out of sight."""
+        if self.config.hide_image_after_eos:
+            return input_ids == self.config.eos_token_id
+        return torch.zeros_like(input_ids, dtype=torch.bool)
 
     def _fused_inputs(self, input_ids: Tensor, pictures: Pictures | None, index: Tensor) -> dict[str, Any]:
         if self.config.fusion == "cross_attention":
@@ -241,7 +249,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
                 "cross-attention would never see a picture. Use fusion='inline'."
             )
 
-    def _weights_are_ready(self) -> None:
+    def weights_are_ready(self) -> None:
         """Try the language model now, while every rank is here, and refuse one that cannot work."""
         vars(self)["traits"] = measure_traits(self.language_model)
         if self.config.fusion == "cross_attention":

@@ -13,7 +13,7 @@ from m4.models.config import VLOOMConfig
 from m4.models.decoupled import DecoupledEmbedding
 from m4.models.language import tie_added_rows
 from m4.models.resolve import round_up
-from m4.models.tokens import BOUNDARY, IMAGE
+from m4.models.tokens import IMAGE, markup_tokens
 
 
 def smart_tokenizer_and_embedding_resize(
@@ -57,19 +57,14 @@ def smart_tokenizer_and_embedding_resize(
     config.get_text_config().vocab_size = new_rows
 
 
-def start_added_rows_at_mean(model: PreTrainedModel) -> None:
-    for pretrained, added in _decoupled_tables(model):
-        if added is not None:
-            zero.write(added, _mean(zero.read(pretrained)).expand(zero.full_shape(added)))
-
-
-def _mean(rows: Tensor) -> Tensor:
+def mean_row(rows: Tensor) -> Tensor:
     # In pieces, to spare an fp32 copy of the table.
     return sum(piece.sum(0, dtype=torch.float64) for piece in rows.split(4096)) / torch.tensor(len(rows))
 
 
-def _extended(table: Tensor, trained: int, rows: int) -> Tensor:
-    fresh = _mean(table[:trained]).to(table.dtype).expand(rows - trained, *table.shape[1:])
+def extended(table: Tensor, trained: int, rows: int) -> Tensor:
+    """The first `trained` rows, and then their mean, up to `rows`."""
+    fresh = mean_row(table[:trained]).to(table.dtype).expand(rows - trained, *table.shape[1:])
     return torch.cat([table[:trained], fresh])
 
 
@@ -88,7 +83,7 @@ def _grow_decoupled(model: PreTrainedModel, trained: int, rows: int) -> None:
     if rows == split:
         return
     values = [
-        _extended(torch.cat([zero.read(part) for part in parts if part is not None]), trained, rows)[split:].clone()
+        extended(torch.cat([zero.read(part) for part in parts if part is not None]), trained, rows)[split:].clone()
         for parts in _decoupled_tables(model)
     ]
     with zero.sharded_like(model, embedding, *filter(None, [head])):
@@ -113,7 +108,7 @@ def _grow_plain(model: PreTrainedModel, trained: int, rows: int) -> None:
         return
     with zero.sharded_like(model, *modules):
         grown = {
-            old: nn.Parameter(_extended(table, trained, rows).to(old.device), old.requires_grad)
+            old: nn.Parameter(extended(table, trained, rows).to(old.device), old.requires_grad)
             for old, table in tables.items()
         }
         # Some heads keep a second reference to their bias.
@@ -146,4 +141,4 @@ def _record_added_tokens(config: VLOOMConfig, tokenizer: PreTrainedTokenizerBase
             "VLOOMProcessor.for_model(model).tokenizer."
         )
     added = tokenizer.convert_ids_to_tokens(list(range(config.num_pretrained_tokens, len(tokenizer))))
-    config.added_tokens = [token for token in added if token not in (IMAGE, BOUNDARY)]
+    config.added_tokens = [token for token in added if token not in markup_tokens(config)]

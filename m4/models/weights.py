@@ -1,6 +1,6 @@
 """Reading safetensors files into a model one tensor at a time, so that no rank holds a sharded model whole."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -65,19 +65,18 @@ def load_weights(
     *,
     within: tuple[str, ...] = (),
     optional: frozenset[str] = frozenset(),
-    first_rows: frozenset[str] = frozenset(),
+    adapt: Callable[[str, Tensor], Tensor] = lambda _, value: value,
 ) -> set[str]:
     """Fill every weight of `model` but the `optional` ones, and return the names that were filled.
 
     Where the files hold a larger model, `within` lists the names that this one may have there.
-    A weight named in `first_rows` may be longer in the files.
+    `adapt` may change each tensor on its way in.
     """
     targets = model.state_dict(keep_vars=True)
     filled: set[int] = set()
     for name, value in _converted(model, files, targets, within):
         target, shape = targets[name], zero.full_shape(targets[name])
-        if name in first_rows:
-            value = value[: shape[0]]
+        value = adapt(name, value)
         if value.shape != shape:
             raise UsageError(f"{name} is {tuple(value.shape)} in {files.origin!r}, but {tuple(shape)} by the config.")
         if id(target) not in filled:

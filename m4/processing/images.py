@@ -2,19 +2,22 @@
 
 import io
 import os
+import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 from transformers import BatchFeature
 
 from m4.errors import UsageError, first_line
 from m4.models.vision.backend import ImageSettings
+from m4.processing import tiles
 
 ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
 MAX_PIXELS = 100_000_000
@@ -24,29 +27,45 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG200
 
 def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """An upright RGB picture, with anything transparent laid on white."""
+    with _opened(source, max_pixels) as image:
+        return _upright_rgb(image)
+
+
+def image_size(source: ImageInput, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
+    """The size that `load_image` would give."""
+    with _opened(source, max_pixels) as image:
+        # Pillow turns a TIFF by itself.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if turned else image.size
+
+
+@contextmanager
+def _opened(source: ImageInput, max_pixels: int) -> Iterator[Image.Image]:
     if isinstance(source, np.ndarray | Tensor):
         source = to_pil_image(source)
-    if isinstance(source, Image.Image):
-        return _upright_rgb(source)
-    if not isinstance(source, str | os.PathLike | bytes):
+    if not isinstance(source, Image.Image | str | os.PathLike | bytes):
         raise UsageError(f"A picture must be a PIL image, a path, bytes or an array, not {type(source).__name__}.")
-    name = "the picture" if isinstance(source, bytes) else os.fspath(source)
+    name = "the picture" if isinstance(source, bytes | Image.Image) else os.fspath(source)
     if name.startswith(("http://", "https://")):
         raise UsageError(f"{name} is a URL, and URLs are not fetched. Download the picture first.")
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
-        with image:
+        with ExitStack() as stack:
+            image = source
+            if not isinstance(image, Image.Image):
+                with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                    file = io.BytesIO(image) if isinstance(image, bytes) else image
+                    image = stack.enter_context(Image.open(file, formats=_FORMATS))
             if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError
-            return _upright_rgb(image)
+            yield image
     except Image.DecompressionBombError:
-        raise UsageError(f"{name} has more pixels than the limit, max_pixels={max_pixels}.") from None
+        limit = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
+        raise UsageError(f"Too many pixels in {name}: the limit (max_pixels) is {limit}.") from None
     except FileNotFoundError:
         raise UsageError(f"{name} does not exist.") from None
     except Image.UnidentifiedImageError:
-        raise UsageError(f"{name} is not a picture in a known format.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UsageError(f"Cannot decode {name}: its format is unknown.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise UsageError(f"Cannot decode {name}: {first_line(error)}") from error
 
 
@@ -69,11 +88,19 @@ class ImageProcessor:
 
     def __call__(self, images: ImageInput | Sequence[ImageInput], return_tensors: Any = "pt") -> BatchFeature:
         listed: Any = images if isinstance(images, list | tuple) else [images]
-        pixels = torch.stack([self.fit(load_image(image)) for image in listed])
+        pixels = torch.cat([self.fit(load_image(image)) for image in listed])
         return BatchFeature({"pixel_values": self.normalize(pixels)}, tensor_type=return_tensors)
 
+    def grid(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The rows and columns of tiles for a picture of this width and height; (0, 0) if it stays whole."""
+        return tiles.grid(size, self.settings) if self.settings.resize == "tiles" else (0, 0)
+
     def fit(self, image: Image.Image) -> Tensor:
-        """An RGB picture as (3, size, size) bytes."""
+        """An RGB picture as (views, 3, size, size) bytes: any tiles, then the whole."""
+        views = tiles.views(image, self.settings) if self.settings.resize == "tiles" else [self._square(image)]
+        return torch.from_numpy(np.stack(views)).permute(0, 3, 1, 2)
+
+    def _square(self, image: Image.Image) -> Image.Image:
         size, mode = self.settings.size, self.settings.resize
         edge = int(size / self.settings.crop_fraction + 1e-6)
         resampling = Image.Resampling[self.settings.interpolation.upper()]
@@ -85,10 +112,8 @@ class ImageProcessor:
         if width * height > 64 * size * size:
             # A thin strip would be scaled to a huge one, only to be cropped.
             x, y = image.width / width, image.height / height
-            image = image.resize((size, size), resampling, (left * x, top * y, (left + size) * x, (top + size) * y))
-        else:
-            image = image.resize((width, height), resampling).crop((left, top, left + size, top + size))
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+            return image.resize((size, size), resampling, (left * x, top * y, (left + size) * x, (top + size) * y))
+        return image.resize((width, height), resampling).crop((left, top, left + size, top + size))
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """(pictures, 3, size, size) bytes as the encoder's floats."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, Self
 
+import torch
 from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from m4.errors import UsageError
@@ -11,8 +12,9 @@ from m4.models import tokens
 from m4.models.config import FORMAT_VERSION, VLOOMConfig
 from m4.models.sources import Source
 from m4.models.vision.backend import ImageSettings
-from m4.processing.images import ImageProcessor
-from m4.processing.prompts import expand_pictures
+from m4.processing.chat import multimodal_template
+from m4.processing.images import ImageProcessor, load_image
+from m4.processing.prompts import PictureMarkup
 
 
 class VLOOMProcessor(ProcessorMixin):
@@ -23,6 +25,7 @@ class VLOOMProcessor(ProcessorMixin):
         tokenizer: PreTrainedTokenizerBase,
         image_settings: dict[str, Any],
         image_seq_len: int = 1,
+        prepend_bos: bool = True,
         chat_template: str | None = None,
         format_version: int = FORMAT_VERSION,
     ) -> None:
@@ -31,6 +34,7 @@ class VLOOMProcessor(ProcessorMixin):
         super().__init__(tokenizer, chat_template=chat_template)
         self.image_settings = image_settings
         self.image_seq_len = image_seq_len
+        self.prepend_bos = prepend_bos
         self.format_version = FORMAT_VERSION
         self.image_token = tokens.IMAGE
         self.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
@@ -50,7 +54,7 @@ class VLOOMProcessor(ProcessorMixin):
             tokenizer = tokens.load_tokenizer(source)
             if tokenizer is None:
                 raise UsageError(f"{source.name!r} holds no tokenizer. Set tokenizer_name, or pass tokenizer=.")
-        tokens.add_tokens(tokenizer, config.added_tokens)
+        tokens.add_tokens(tokenizer, tokens.markup_tokens(config), config.added_tokens)
         image_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
         if image_id != config.image_token_id or len(tokenizer) > config.num_tokens:
             raise UsageError(
@@ -59,7 +63,17 @@ class VLOOMProcessor(ProcessorMixin):
             )
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokens.BOUNDARY
-        return cls(tokenizer, dict(config.image_settings or {}), config.image_seq_len)
+        template = multimodal_template(tokenizer, config.prepend_bos)
+        return cls(tokenizer, dict(config.image_settings or {}), config.image_seq_len, config.prepend_bos, template)
+
+    @property
+    def start(self) -> str:
+        """What every prompt and document begins with."""
+        return (self.tokenizer.bos_token or "") if self.prepend_bos else ""
+
+    @property
+    def markup(self) -> PictureMarkup:
+        return PictureMarkup(self.image_seq_len, tiled=self.image_settings.get("resize") == "tiles")
 
     @property
     def image_processor(self) -> ImageProcessor:
@@ -86,17 +100,22 @@ class VLOOMProcessor(ProcessorMixin):
         if text is None:
             raise UsageError(f"Pass text=, with {tokens.IMAGE} where each picture goes.")
         prompts = [text] if isinstance(text, str) else list(text)
-        pictures = _in_prompt_order(images, [prompt.count(tokens.IMAGE) for prompt in prompts])
-        start = (self.tokenizer.bos_token or "") if add_special_tokens else ""
-        expanded = [start + expand_pictures(prompt.removeprefix(start), self.image_seq_len) for prompt in prompts]
+        if tokenizer_options.pop("videos", None) or tokenizer_options.pop("audio", None):
+            raise UsageError("These models take text and pictures, not video or audio.")
+        counts = [prompt.count(tokens.IMAGE) for prompt in prompts]
+        pictures, fitter = [load_image(image) for image in _in_prompt_order(images, counts)], self.image_processor
+        grids = (fitter.grid(picture.size) for picture in pictures)
+        start = self.start if add_special_tokens else ""
+        expanded = [start + self.markup.expand(prompt.removeprefix(start), grids) for prompt in prompts]
         options = {"return_token_type_ids": False, "split_special_tokens": False} | tokenizer_options
         batch = dict(self.tokenizer(expanded, add_special_tokens=False, padding_side=padding_side, **options))
-        if sum(ids.count(self.image_token_id) for ids in batch["input_ids"]) != len(pictures) * self.image_seq_len:
+        if pictures:
+            batch["pixel_values"] = fitter.normalize(torch.cat([fitter.fit(picture) for picture in pictures]))
+        image_tokens = sum(ids.count(self.image_token_id) for ids in batch["input_ids"])
+        if image_tokens != len(batch.get("pixel_values", ())) * self.image_seq_len:
             raise UsageError("Truncation cut a picture's tokens. Raise max_length, or shorten the prompt.")
         if return_tensors and len({len(ids) for ids in batch["input_ids"]}) > 1:
             raise UsageError("The prompts differ in length. Pass padding=True.")
-        if pictures:
-            batch |= self.image_processor(pictures)
         return BatchFeature(batch, tensor_type=return_tensors)
 
 

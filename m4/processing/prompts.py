@@ -1,17 +1,34 @@
 """How pictures are written among the text: one rule for training and for prompts."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from m4.models.tokens import BOUNDARY, IMAGE
+from m4.models.tokens import BOUNDARY, GLOBAL_VIEW, IMAGE, TILE
 
 _PICTURES = re.compile(f"(?:{BOUNDARY})?((?:{IMAGE}(?:{BOUNDARY})?)+)")
 
 
-def picture_markup(count: int, image_seq_len: int) -> str:
-    """`count` pictures in a row. Each stands between two boundaries, and neighbours share one."""
-    return BOUNDARY + (IMAGE * image_seq_len + BOUNDARY) * count
+@dataclass(frozen=True)
+class PictureMarkup:
+    image_seq_len: int
+    # Idefics3's markup. In IDEFICS', neighbouring pictures share the boundary between them.
+    tiled: bool
 
+    def of(self, grid: tuple[int, int]) -> str:
+        """One picture, with so many rows and columns of tiles."""
+        view = IMAGE * self.image_seq_len
+        if not self.tiled:
+            return BOUNDARY + view + BOUNDARY
+        rows, columns = (range(1, count + 1) for count in grid)
+        lines = ["".join(BOUNDARY + TILE.format(row, column) + view for column in columns) + "\n" for row in rows]
+        return "".join(lines) + ("\n" if lines else "") + BOUNDARY + GLOBAL_VIEW + view + BOUNDARY
 
-def expand_pictures(text: str, image_seq_len: int) -> str:
-    """Replace each `<image>`, with or without boundaries around it, by the tokens that stand for a picture."""
-    return _PICTURES.sub(lambda run: picture_markup(run[1].count(IMAGE), image_seq_len), text)
+    def expand(self, text: str, grids: Iterator[tuple[int, int]]) -> str:
+        """Replace each `<image>`, with or without boundaries around it, by the markup for the next of `grids`."""
+
+        def neighbours(run: re.Match[str]) -> str:
+            joined = "".join(self.of(next(grids)) for _ in range(run[1].count(IMAGE)))
+            return joined if self.tiled else joined.replace(BOUNDARY * 2, BOUNDARY)
+
+        return _PICTURES.sub(neighbours, text)

@@ -75,7 +75,7 @@ def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tens
 def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:
     """Tokens for one picture, their width, and the side of the grid of patches among them."""
     try:
-        with torch.device("meta"), torch.no_grad():
+        with zero.unsharded(), torch.device("meta"), torch.no_grad():
             encoder = build_encoder(deepcopy(config), torch.float32).eval()
             _, tokens, width = encode(encoder, config, torch.empty(1, 3, image_size, image_size)).shape
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:

@@ -14,8 +14,11 @@ class ImageSettings(Settings):
     """How an encoder wants its pictures."""
 
     size: PositiveInt
-    # squash: stretch to the square; shortest: scale the short edge, crop the centre; longest: scale the long edge, pad.
-    resize: Literal["squash", "shortest", "longest"] = "squash"
+    # squash: stretch to the square. shortest: scale the short edge and crop the centre. longest: scale the long edge
+    # and pad. tiles: scale the long edge to longest_edge and, if split, stretch to whole tiles, as Idefics3 does.
+    resize: Literal["squash", "shortest", "longest", "tiles"] = "squash"
+    longest_edge: PositiveInt | None = None
+    split: bool = True
     # The picture is scaled to size / crop_fraction before the centre is cropped.
     crop_fraction: PositiveFloat = 1.0
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"

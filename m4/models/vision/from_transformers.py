@@ -4,6 +4,7 @@ import inspect
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -86,7 +87,7 @@ def _image_settings(processor: Any, native_size: int) -> ImageSettings:
             "resize": "shortest" if "shortest_edge" in sizes or (crops and not sizes) else "squash",
             "crop_fraction": fraction,
             "interpolation": Image.Resampling(int(processor.resample)).name.lower(),
-            "mean": (torch.tensor(mean, dtype=torch.float64).expand(3) / scale).tolist(),
-            "std": (torch.tensor(std, dtype=torch.float64).expand(3) / scale).tolist(),
+            "mean": (np.broadcast_to(mean, 3) / scale).tolist(),
+            "std": (np.broadcast_to(std, 3) / scale).tolist(),
         }
     )

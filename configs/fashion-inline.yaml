@@ -1,0 +1,20 @@
+# Captions for Fashion-MNIST, with both backbones frozen. The data is an image folder: see docs/data.md.
+model:
+  language_model_name: HuggingFaceTB/SmolLM2-135M
+  vision_model_name: facebook/dinov2-small
+  image_size: 112
+  fusion: inline
+  resampler_n_latents: 4
+  resampler_depth: 1
+data:
+  seq_len: 128
+  train:
+    - path: data/fashion/train
+train:
+  output_dir: runs/fashion-inline
+  steps: 220
+  global_batch_size: 2
+  micro_batch_size: 2
+  lr: 1.0e-3
+  min_lr_ratio: 0.02
+  save_every: 100

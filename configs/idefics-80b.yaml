@@ -1,0 +1,34 @@
+# The shape of IDEFICS-80B, on 64 nodes of 8 GPUs with 80 GB each.
+model:
+  language_model_name: huggyllama/llama-65b
+  vision_model_name: laion/CLIP-ViT-H-14-laion2B-s32B-b79K
+  fusion: cross_attention
+  cross_layer_interval: 4
+  hide_image_after_eos: true
+  resampler_n_latents: 64
+  resampler_depth: 6
+  resampler_n_heads: 16
+  resampler_head_dim: 96
+data:
+  seq_len: 1024
+  train:
+    - {path: "data/interleaved/*.tar", weight: 1}
+    - {path: "data/pairs/*.tar", weight: 10}
+train:
+  output_dir: runs/idefics-80b
+  steps: 200000
+  global_batch_size: 2048
+  micro_batch_size: 4
+  lr: 5.0e-5
+  warmup_steps: 2000
+  schedule: linear
+  weight_decay: 0.1
+  z_loss: 1.0e-3
+  activation_checkpointing: true
+  zero_stage: 3
+  save_every: 500
+slurm:
+  nodes: 64
+  gpus_per_node: 8
+  time: "24:00:00"
+  save_seconds: 900

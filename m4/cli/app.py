@@ -1,0 +1,47 @@
+"""The entry point. Commands import what they need when they run, so that `--help` is instant."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from m4.cli import data, export, generate, plan, submit, train
+from m4.errors import UsageError
+
+app = typer.Typer(
+    help="Build a vision-language model from two pretrained models, and train it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train.train, generate.generate, submit.submit, plan.plan, export.export):
+    app.command()(command)
+app.add_typer(data.app, name="data")
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up for each line: a progress bar swaps it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # The deepspeed launcher adds this, and also sets LOCAL_RANK.
+    arguments = [
+        word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
+    ]
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logger = logging.getLogger("m4")
+    logger.handlers, logger.propagate = [_StandardError()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="vloom")
+    except (UsageError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        logger.handlers, logger.propagate = [], True

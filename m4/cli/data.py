@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from m4.cli.options import AsJson, Config
+from m4.cli.tables import print_table
+from m4.errors import UsageError
+
+app = typer.Typer(help="Look at data before training on it.", no_args_is_help=True, rich_markup_mode=None)
+
+Changes = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config, or a source's settings.")
+]
+
+
+@app.command()
+def check(
+    path: Annotated[str, typer.Argument(help="A data source, or a run's YAML file.")],
+    changes: Changes = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Read only so many records of each source.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read everything, and name each bad record. A config adds tokens, cuts and the packing fill."""
+    from m4.training.config_file import load_run, load_source
+
+    if path.endswith((".yaml", ".yml")):
+        from m4.training.preview import Preview
+
+        report = Preview(load_run(Path(path), changes or [])).check(limit)
+    else:
+        from m4.data.preflight import check_source
+        from m4.data.readers import open_dataset
+
+        source, limits = load_source(path, changes or [])
+        report = check_source(open_dataset(source, limits), limits, limit=limit)
+    sources = report.get("sources", {path: report})
+    if as_json:
+        print(json.dumps(report))
+    else:
+        for name, found in sources.items():
+            _print_source(name, found)
+        if "packing_fill" in report:
+            print(f"Rows are {report['packing_fill']:.1%} full.")
+    if unusable := [name for name, found in sources.items() if not found["documents"]]:
+        raise UsageError(f"{unusable[0]} has no usable document.")
+
+
+@app.command()
+def show(
+    config: Config,
+    changes: Changes = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many.")] = 8,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("rows.html"),
+) -> None:
+    """Write a page of the run's first rows, as the model gets them."""
+    from m4 import files
+    from m4.training.config_file import load_run
+    from m4.training.preview import Preview
+
+    files.write_text(out, Preview(load_run(config, changes or [])).page(f"Rows of {config}", rows))
+    print(out)
+
+
+def _print_source(name: str, found: dict[str, Any]) -> None:
+    print_table((name, found["format"]), [(key.replace("_", " "), n) for key, n in found.items() if isinstance(n, int)])
+    if spreads := found["distributions"]:
+        header = ("", *next(iter(spreads.values())))
+        print_table(header, [(key.replace("_", " "), *spread.values()) for key, spread in spreads.items()])
+    for problem in found["problems"]:
+        print(f"{problem['origin']}: {problem['reason']}")

@@ -1,0 +1,11 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Config = Annotated[Path, typer.Argument(help="The run's YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[a.b=VALUE]...", help="Changes to the config.")]
+Model = Annotated[str, typer.Argument(help="A saved model, a checkpoint, a run's folder or a hub id.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

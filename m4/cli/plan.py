@@ -1,0 +1,43 @@
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from m4.cli.options import AsJson, Config, Overrides
+from m4.cli.tables import print_table
+
+
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="Default: those that the slurm section asks for.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count parameters and tokens, and estimate memory, without loading weights."""
+    from m4.training.config_file import load_run
+
+    run = load_run(config, overrides or [])
+
+    from m4.training.plan import make_plan
+
+    found = make_plan(run, devices)
+    if as_json:
+        print(json.dumps(asdict(found)))
+        return
+    parts = [(part, count, found.trainable[part]) for part, count in found.parameters.items()]
+    total = ("total", sum(found.parameters.values()), sum(found.trainable.values()))
+    print_table(("part", "parameters", "trainable"), [*parts, total])
+    print(f"Estimated GiB on each of {found.devices} device(s) in {found.precision}, without the framework's own:")
+    stages = [
+        (
+            f"{stage}{' (chosen)' if stage == run.train.zero_stage else ''}",
+            *(f"{size / 2**30:.2f}" for size in (*asdict(memory).values(), memory.total)),
+        )
+        for stage, memory in enumerate(found.memory)
+    ]
+    print_table(("ZeRO stage", "weights", "gradients", "optimiser", "activations", "total"), stages)
+    print(
+        f"Up to {found.tokens_per_step:,} tokens per step, in {found.accumulation} micro-batch(es) on each device; "
+        f"{found.tokens_per_step * run.train.steps:,} in {run.train.steps:,} steps."
+    )

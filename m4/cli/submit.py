@@ -1,0 +1,27 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from m4.cli.options import Config, Overrides
+
+
+def submit(
+    config: Config,
+    overrides: Overrides = None,
+    nodes: Annotated[int | None, typer.Option(min=1, help="Default: slurm.nodes.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write and print the job, but do not submit it.")] = False,
+) -> None:
+    """Train on SLURM, in a job that saves in time and requeues itself."""
+    from m4.training import slurm
+    from m4.training.config_file import load_run
+
+    changes = [*(overrides or []), *([f"slurm.nodes={nodes}"] if nodes else [])]
+    script = slurm.write_job(load_run(config, changes), config, changes)
+    if dry_run:
+        print(script.read_text("utf-8"), end="")
+        print(f"Not submitted: {script}", file=sys.stderr)
+    else:
+        job = slurm.submit(script)
+        print(f"Submitted batch job {job}")
+        print(f"Its log will be {script.with_name(f'{job}.log')}", file=sys.stderr)

@@ -1,0 +1,94 @@
+"""Cutting a long document into pieces that fit a row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from m4.data.document import BadRecord, Picture
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    learned: np.ndarray
+    pictures: tuple[Picture, ...] = ()
+    # For a picture: after another, it leaves out its first boundary token.
+    shares_boundary: bool = False
+    # For a chat: its later turns were cut off.
+    shortened: bool = False
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, span: slice) -> "Tokens":
+        return Tokens(self.ids[span], self.learned[span], self.pictures)
+
+    def as_context(self) -> "Tokens":
+        return replace(self, learned=np.zeros_like(self.learned))
+
+
+def join(runs: list[Tokens]) -> Tokens:
+    """Runs of text and single pictures, end to end."""
+    kept = [
+        run[1:] if index and run.shares_boundary and runs[index - 1].pictures else run for index, run in enumerate(runs)
+    ]
+    learned = np.concatenate([run.learned for run in kept])
+    # Nothing comes before the first token to predict it from.
+    learned[:1] = False
+    return Tokens(np.concatenate([run.ids for run in kept]), learned, tuple(p for run in runs for p in run.pictures))
+
+
+def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Tokens]:
+    """Pieces of at most `seq_len` tokens, in which every learned token stands once.
+
+    No cut falls inside a picture. Each piece opens with `start`, and text that continues in the next piece takes the
+    picture that it refers to along.
+    """
+    piece, used = list(start), sum(map(len, start))
+    opening = len(piece)
+    latest: list[Tokens] = []
+    waiting: list[Tokens] = []
+
+    def size(more: list[Tokens], after: list[Tokens]) -> int:
+        return len(join([*after[-1:], *more])) - sum(map(len, after[-1:])) if more else 0
+
+    for run in runs:
+        if run.pictures:
+            waiting.append(run)
+            continue
+        # Pictures go where the text after them begins.
+        while waiting:
+            if used + size(waiting, piece) >= seq_len and len(piece) > opening:
+                yield join(piece)
+                piece, used, opening = list(start), sum(map(len, start)), len(start)
+            count = len(waiting)
+            while count and used + size(waiting[:count], piece) >= seq_len:
+                count -= 1
+            if not count:
+                raise BadRecord(f"A picture takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}.")
+            used += size(waiting[:count], piece)
+            piece, latest, waiting = piece + waiting[:count], [waiting[count - 1]], waiting[count:]
+        while len(run):
+            if used == seq_len:
+                yield join(piece)
+                piece = [*start, *latest] or [piece[-1][-1:].as_context()]
+                used, opening = sum(map(len, piece)), len(piece)
+            room = seq_len - used
+            piece.append(run[:room])
+            used, run = used + len(piece[-1]), run[room:]
+    yield join(piece)
+
+
+def whole_turns(runs: list[Tokens], seq_len: int) -> Tokens:
+    """A chat up to the last of its answers that fits."""
+    whole = join(runs)
+    if len(whole) <= seq_len:
+        return whole
+    answer_ends = np.flatnonzero(np.diff(whole.learned, append=False) & whole.learned) + 1
+    if not len(answer_ends) or answer_ends[0] > seq_len:
+        first = answer_ends[0] if len(answer_ends) else len(whole)
+        raise BadRecord(f"Its first answer ends at token {first}, beyond seq_len={seq_len}.")
+    length = answer_ends[answer_ends <= seq_len][-1]
+    count = next(count for count in range(1, len(runs) + 1) if len(join(runs[:count])) >= length)
+    return replace(join(runs[:count])[:length], shortened=bool(whole.learned[length:].any()))

@@ -1,0 +1,71 @@
+"""What a reader returns: shards, each a numbered list of records that are read one at a time."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from m4.data.document import BadRecord, Document
+
+
+class Shard(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Document:
+        """Raises `BadRecord` for a record that cannot be used."""
+
+    @abstractmethod
+    def origin(self, index: int) -> str:
+        """Where a person finds the record: a file and a line."""
+
+    def blocks(self) -> list[int]:
+        """The sizes of the runs of records that can only be read together. Shuffling keeps each run together."""
+        return [len(self)]
+
+    def hold(self, index: int) -> object:
+        """Whatever must stay alive for this record's neighbours to be read cheaply."""
+        return None
+
+
+@dataclass(frozen=True)
+class Skip:
+    origin: str
+    reason: str
+
+
+class Dataset:
+    """Shards are opened when they are needed, and closed when nothing uses them.
+
+    `fingerprint` returns a string that changes with the content, but not when the files move.
+    """
+
+    def __init__(self, format: str, shards: Sequence[Callable[[], Shard]], fingerprint: Callable[[], str]) -> None:
+        self.format = format
+        self.fingerprint = fingerprint
+        self._openers = shards
+        self._open: WeakValueDictionary[int, Shard] = WeakValueDictionary()
+        self._recent: deque[Shard] = deque(maxlen=2)
+
+    @property
+    def num_shards(self) -> int:
+        return len(self._openers)
+
+    def shard(self, index: int) -> Shard:
+        shard = self._open.get(index)
+        if shard is None:
+            shard = self._open[index] = self._openers[index]()
+            self._recent.append(shard)
+        return shard
+
+    def records(self) -> Iterator[tuple[str, Document | BadRecord]]:
+        """Every record in the order of the files, with its origin."""
+        for number in range(self.num_shards):
+            shard = self.shard(number)
+            for index in range(len(shard)):
+                try:
+                    yield shard.origin(index), shard.read(index)
+                except BadRecord as error:
+                    yield shard.origin(index), error

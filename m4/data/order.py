@@ -1,0 +1,85 @@
+"""The order in which a lane reads a data set: a function of the seed, kept track of by three numbers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from m4.data.dataset import Dataset, Shard
+from m4.errors import UsageError
+
+# Up to this many shards, every lane takes an equal stripe of each.
+FEW_SHARDS = 16
+STRIPES_PER_LANE = 4
+
+
+@dataclass(frozen=True)
+class Address:
+    epoch: int
+    shard: int
+    record: int
+
+
+def shuffled(shard: Shard, chance: np.random.Generator) -> np.ndarray:
+    """A shard's records in random order, those of a block staying together."""
+    sizes = shard.blocks() or [0]
+    starts = np.cumsum([0, *sizes])
+    return np.concatenate(
+        [starts[block] + chance.permutation(sizes[block]) for block in chance.permutation(len(sizes))]
+    )
+
+
+class Stream:
+    """One lane's share of a data set, epoch after epoch. In an epoch each record goes to exactly one lane.
+
+    Shards are split into stripes, which are dealt to the lanes. Only the stripe being read is held in memory.
+    """
+
+    def __init__(
+        self, dataset: Dataset, seed: tuple[int, ...], lane: int, lanes: int, cursor: list[int] | None = None
+    ) -> None:
+        self.dataset, self.seed, self.lane, self.lanes = dataset, seed, lane, lanes
+        shards = dataset.num_shards
+        self.stripes = lanes if shards <= FEW_SHARDS else min(lanes, -(-STRIPES_PER_LANE * lanes // shards))
+        self.epoch, self.stripes_done, self.offset = cursor or (0, 0, 0)
+        self._current: tuple[int, Shard, np.ndarray] | None = None
+        self._held: object = None
+
+    @property
+    def cursor(self) -> list[int]:
+        return [self.epoch, self.stripes_done, self.offset]
+
+    def __next__(self) -> tuple[Address, Shard]:
+        first_epoch = self.epoch
+        while True:
+            if self._current is None:
+                self._current = self._open_stripe()
+            number, shard, records = self._current
+            if self.offset < len(records):
+                self.offset += 1
+                record = int(records[self.offset - 1])
+                self._held = shard.hold(record)
+                return Address(self.epoch, number, record), shard
+            self._current, self.stripes_done, self.offset = None, self.stripes_done + 1, 0
+            # With fewer records than lanes a lane sits some epochs out, but not this many.
+            if self.epoch > first_epoch + 50 * self.lanes:
+                raise UsageError("A data source has no records.")
+
+    def _open_stripe(self) -> tuple[int, Shard, np.ndarray]:
+        while self.stripes_done >= len(mine := self._deal()):
+            self.epoch, self.stripes_done = self.epoch + 1, 0
+        number, stripe = mine[self.stripes_done]
+        shard = self.dataset.shard(number)
+        order = shuffled(shard, self._chance(1, number))
+        first, end = (len(order) * edge // self.stripes for edge in (stripe, stripe + 1))
+        return number, shard, order[first:end].copy()
+
+    def _deal(self) -> list[tuple[int, int]]:
+        """This lane's (shard, stripe) pairs for the epoch, in the order that it reads them."""
+        chance = self._chance(0, 0)
+        shards = chance.permutation(self.dataset.num_shards)
+        first = (self.lane + chance.integers(self.lanes)) % self.lanes
+        dealt = self._chance(2, self.lane).permutation(np.arange(first, len(shards) * self.stripes, self.lanes))
+        return list(zip(shards[dealt // self.stripes].tolist(), (dealt % self.stripes).tolist(), strict=True))
+
+    def _chance(self, purpose: int, index: int) -> np.random.Generator:
+        return np.random.default_rng([*self.seed, self.epoch, purpose, index])

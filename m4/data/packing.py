@@ -1,0 +1,101 @@
+"""Filling rows with pieces of documents."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from m4.data.cutting import Tokens
+from m4.data.dataset import Skip
+from m4.data.encoding import DocumentEncoder
+from m4.data.order import Address
+from m4.errors import UsageError, first_line
+
+# How many pieces are looked through for one that fills the end of a row.
+LOOKAHEAD = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    tokens: Tokens
+    source: int
+    address: Address
+    origin: str
+    # Which of its document's pieces this is.
+    number: int
+
+    def decoded(self, pixels: np.ndarray | None) -> "Segment":
+        tokens, epoch = self.tokens, self.address.epoch
+        return Segment(
+            tokens.ids, tokens.learned, pixels, self.source, epoch, self.origin, self.number > 0, tokens.shortened
+        )
+
+
+@dataclass
+class Segment:
+    """A piece as it goes to the model: its pictures decoded, (pictures, 3, size, size) bytes.
+
+    Arrays, because every tensor that leaves a worker holds a file descriptor.
+    """
+
+    ids: np.ndarray
+    learned: np.ndarray
+    pixels: np.ndarray | None
+    source: int
+    epoch: int
+    origin: str
+    # It is not its document's first piece.
+    continues: bool
+    shortened: bool
+
+
+@dataclass
+class Row:
+    segments: list[Segment] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+
+
+class Packer:
+    """Takes pieces in their order while they fit, then the longest of the next few that still do."""
+
+    def __init__(self, encoder: DocumentEncoder, draw: Callable[[Row], list[Piece] | None]) -> None:
+        """`draw` gives the next document's pieces, none if it skipped one, and None when there are no more."""
+        self.encoder, self.draw = encoder, draw
+        self.pending: list[Piece] = []
+
+    def next_row(self) -> Row:
+        row, room = Row(), self.encoder.settings.seq_len
+        while piece := self._take(row, room):
+            try:
+                pixels = [self.encoder.pixels(picture) for picture in piece.tokens.pictures]
+            except UsageError as error:
+                row.skips.append(Skip(piece.origin, first_line(error)))
+                self.pending = [
+                    other for other in self.pending if (other.source, other.address) != (piece.source, piece.address)
+                ]
+                continue
+            row.segments.append(piece.decoded(np.concatenate(pixels) if pixels else None))
+            room -= len(piece.tokens)
+            if not self.encoder.settings.packing or room < 2:
+                break
+        return row
+
+    def _take(self, row: Row, room: int) -> Piece | None:
+        self._fill(row, 1)
+        if self.pending and len(self.pending[0].tokens) <= room:
+            return self.pending.pop(0)
+        self._fill(row, LOOKAHEAD)
+        epoch_of = {piece.source: piece.address.epoch for piece in reversed(self.pending)}
+        # A source's next epoch waits until nothing of this one fits.
+        best = max(
+            (piece for piece in self.pending if len(piece.tokens) <= room),
+            key=lambda piece: (epoch_of[piece.source] - piece.address.epoch, len(piece.tokens)),
+            default=None,
+        )
+        if best is not None:
+            self.pending.remove(best)
+        return best
+
+    def _fill(self, row: Row, count: int) -> None:
+        while len(self.pending) < count and (pieces := self.draw(row)) is not None:
+            self.pending += pieces

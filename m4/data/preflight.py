@@ -1,0 +1,101 @@
+"""Reading a source from end to end before training does: what is in it, and what is wrong with it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from m4.data.dataset import Dataset, Skip
+from m4.data.document import BadRecord, Document
+from m4.data.encoding import DocumentEncoder
+from m4.data.packing import Row
+from m4.data.settings import Limits
+from m4.errors import UsageError, first_line
+
+RECORDS_AT_ONCE = 64
+
+
+def spread(counts: Counter[int]) -> dict[str, int] | None:
+    """A distribution, from how often each value occurs."""
+    if not counts:
+        return None
+    values = sorted(counts)
+    cumulative = np.cumsum([counts[value] for value in values])
+    quantiles = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+    return {name: values[int(np.searchsorted(cumulative, share * cumulative[-1]))] for name, share in quantiles.items()}
+
+
+@dataclass
+class Findings:
+    format: str
+    shards: int
+    counts: Counter[str] = field(default_factory=Counter)
+    values: dict[str, Counter[int]] = field(default_factory=dict)
+    problems: list[Skip] = field(default_factory=list)
+
+    def note(self, name: str, *values: int) -> None:
+        self.values.setdefault(name, Counter()).update(values)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "shards": self.shards,
+            **{"documents": 0, "images": 0} | self.counts,
+            "skipped": len(self.problems),
+            "distributions": {name: spread(counts) for name, counts in self.values.items() if counts},
+            "problems": [asdict(problem) for problem in self.problems],
+        }
+
+
+def check_source(
+    dataset: Dataset, limits: Limits, encoder: DocumentEncoder | None = None, limit: int | None = None
+) -> dict[str, Any]:
+    """Every picture is decoded. With an encoder, tokens and cuts are counted too."""
+    findings = Findings(dataset.format, dataset.num_shards)
+
+    def decoded(record: Document | BadRecord) -> list[tuple[int, int]] | UsageError:
+        try:
+            if isinstance(record, BadRecord):
+                raise record
+            record.check(limits.max_pictures)
+            return [picture.load(limits.max_pixels).size for picture in record.pictures]
+        except UsageError as error:
+            return error
+
+    for (origin, record), sizes in _in_threads(decoded, islice(dataset.records(), limit)):
+        try:
+            if isinstance(sizes, UsageError):
+                raise sizes
+            pieces = encoder.pieces(record) if encoder else []
+        except UsageError as error:
+            findings.problems.append(Skip(origin, first_line(error)))
+            continue
+        findings.counts.update(documents=1, images=len(sizes))
+        findings.note("characters", len(record.text))
+        findings.note("pictures", len(sizes))
+        findings.note("picture_width", *(width for width, _ in sizes))
+        findings.note("picture_height", *(height for _, height in sizes))
+        if pieces:
+            findings.note("tokens", sum(map(len, pieces)))
+            findings.counts.update(
+                tokens=sum(map(len, pieces)),
+                learned_tokens=sum(int(piece.learned.sum()) for piece in pieces),
+                documents_continued=int(len(pieces) > 1),
+                chats_shortened=int(pieces[0].shortened),
+            )
+    return findings.report()
+
+
+def packing_fill(rows: list[Row], seq_len: int) -> float:
+    return sum(len(segment.ids) for row in rows for segment in row.segments) / (len(rows) * seq_len)
+
+
+def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Pillow decodes without the interpreter's lock."""
+    with ThreadPoolExecutor() as pool:
+        while group := list(islice(records, RECORDS_AT_ONCE)):
+            yield from zip(group, pool.map(work, [record for _, record in group]), strict=True)

@@ -1,0 +1,148 @@
+"""Finding a record's fields under the names that people give them, and its pictures where they lie."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Iterator
+from functools import cached_property, partial
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.request import urlopen
+
+from PIL import Image
+
+from m4.data.document import BadRecord, Picture
+from m4.data.places import Place
+from m4.data.readers.table import PICTURE_SUFFIXES, Options, Record, Table
+from m4.errors import UsageError, suggestion
+
+# For each role, its usual names, the likeliest first.
+NAMES = {
+    "image": "image file_name filename filepath file_path image_path image_file img jpg png webp images path image_url url",
+    "text": "text caption captions txt sentence sentences description title label content",
+    "texts": "texts",
+    "images": "images image file_names file_name",
+    "conversations": "conversations",
+    "messages": "messages",
+    "prompt": "prompt",
+    "completion": "completion",
+    "question": "question query",
+    "answer": "answers answer",
+    "choices": "choices options",
+}
+KNOWN = {name for names in NAMES.values() for name in names.split()}
+FETCH_SECONDS = 30
+
+
+def field_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def looks_like_picture(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(looks_like_picture, value))
+    if isinstance(value, str):
+        return value.strip().lower().partition("?")[0].endswith(PICTURE_SUFFIXES) or value.startswith("data:image/")
+    return (
+        isinstance(value, bytes | Path | Image.Image)
+        or callable(value)
+        or (isinstance(value, dict) and "bytes" in value)
+    )
+
+
+def find_columns(records: list[Record], options: Options) -> dict[str, str]:
+    """Which field plays each role, judging by a source's first records."""
+    present = {field_name(name) for record in records for name in record}
+    columns = {}
+    for role, names in NAMES.items():
+        if found := next((name for name in names.split() if name in present), None):
+            columns[role] = found
+    pictorial = {field_name(name) for record in records for name, value in record.items() if looks_like_picture(value)}
+    # A name may mislead: plain text has a `url` too, and pictures may be under any name.
+    if columns.get("image") not in pictorial:
+        if len(pictorial) == 1:
+            columns["image"] = columns["images"] = pictorial.pop()
+        elif pictorial and not {"image", "images"} & options.source.columns.keys():
+            raise UsageError(
+                f"Several fields hold pictures: {sorted(pictorial)}. Choose one with columns: {{image: NAME}}."
+            )
+        elif columns.get("image") in ("url", "path", "filename", "filepath", "file_path"):
+            del columns["image"]
+    for role, name in options.source.columns.items():
+        if role not in NAMES:
+            raise UsageError(f"columns: {role!r} is not one of {list(NAMES)}.{suggestion(role, NAMES)}")
+        if field_name(name) not in present:
+            raise UsageError(f"columns: {options.source.path} has no field {name!r}. It has {sorted(present)}.")
+        columns |= dict.fromkeys(("image", "images") if role in ("image", "images") else [role], field_name(name))
+    return columns
+
+
+class PictureFinder:
+    """Turns whatever stands for a picture in one table's records into a `Picture`."""
+
+    def __init__(self, table: Table, column: str | None, options: Options) -> None:
+        self.table, self.column, self.options = table, column, options
+
+    def all_in(self, value: Any) -> list[Picture]:
+        values = value if isinstance(value, list) else [value]
+        return [self.one(entry) for entry in values if entry is not None and entry != ""]
+
+    def one(self, value: Any) -> Picture:
+        if isinstance(value, dict):
+            value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
+        if isinstance(value, bytes | Path | Image.Image) or callable(value):
+            return Picture(value)
+        if not isinstance(value, str) or "\0" in value:
+            raise BadRecord(f"{value!r:.60} is neither a picture nor the path of one.")
+        name = value.strip()
+        if name.startswith("data:"):
+            try:
+                return Picture(base64.b64decode(name.partition(",")[2]))
+            except (binascii.Error, ValueError):
+                raise BadRecord("Its picture is not valid base64.") from None
+        if "://" in name:
+            if not (self.options.source.fetch_urls and name.startswith(("http://", "https://"))):
+                raise BadRecord(f"Its picture is the URL {name:.100}. Download the pictures, or set fetch_urls: true.")
+            return Picture(partial(self._fetch, name))
+        place = self.root / name.replace("\\", "/")
+        if place.is_remote:
+            return Picture(partial(_read_remote, place))
+        if not place.is_file():
+            raise BadRecord(f"{place} does not exist.")
+        return Picture(Path(place.url))
+
+    @cached_property
+    def root(self) -> Place:
+        """Beside the table, or where COCO and LLaVA usually keep their pictures."""
+        if self.options.source.image_root:
+            return Place(os.path.expanduser(self.options.source.image_root))  # noqa: PTH111 (it may be a URL)
+        here, stem = self.table.place.parent, self.table.place.name.partition(".")[0]
+        folders = ["images", stem, *re.findall(r"(?:train|val|test)\d*", stem)]
+        guesses = [here, *(here / name for name in folders), here.parent, *(here.parent / name for name in folders)]
+        names = list(self._first_paths())
+        return next((guess for guess in guesses if any((guess / name).is_file() for name in names)), here)
+
+    def _first_paths(self) -> Iterator[str]:
+        for record in self.table.head():
+            for key, value in record.items():
+                if field_name(key) == self.column:
+                    entries = value if isinstance(value, list) else [value]
+                    yield from (entry.strip().replace("\\", "/") for entry in entries if isinstance(entry, str))
+
+    def _fetch(self, url: str) -> bytes:
+        try:
+            with urlopen(url, timeout=FETCH_SECONDS) as response:
+                data = response.read(self.options.limits.max_record_bytes + 1)
+        except (OSError, ValueError, HTTPException) as error:
+            raise BadRecord(f"Cannot fetch {url:.100}: {error}") from error
+        self.options.check_size(len(data))
+        return data
+
+
+def _read_remote(place: Place) -> bytes:
+    try:
+        return place.read()
+    except FileNotFoundError:
+        raise BadRecord(f"{place} does not exist.") from None

@@ -1,0 +1,109 @@
+"""The `data:` section of a run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from m4.models.settings import Location
+from m4.schema import Settings
+
+
+class SourceSettings(Settings):
+    path: Location
+    """A folder, a file, a glob or brace pattern, an fsspec URL, a data set's hub id, or `builtin:shapes`."""
+    format: str | None = None
+    """Default: detected from the content."""
+    name: str | None = None
+    """What the source is called in the metrics. Default: the end of its path."""
+    weight: PositiveFloat = 1.0
+    """The source's share of the documents, relative to the others'."""
+    loss_weight: NonNegativeFloat = 1.0
+    """What the loss of its tokens is multiplied by."""
+    columns: dict[str, str] = {}
+    """The fields' names where they are unusual, as in `{image: photo, text: alt}`."""
+    image_root: Location | None = None
+    """The folder that pictures' paths start from. Default: the table's, or `images/` or the split's folder near it."""
+    split: str | None = None
+    """Which part of data that has several. Default: `train`, or `validation` for a validation source."""
+    subset: str | None = None
+    """The configuration of a data set on the hub."""
+    encoding: str | None = None
+    """Of text files. Default: UTF-8, or UTF-16 with a byte order mark."""
+    fetch_urls: bool = False
+    """Download pictures that records give as http(s) URLs."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            b"a".decode(name or "utf-8", errors="replace")
+        except LookupError:
+            raise ValueError(f"{name!r} is not a text encoding.") from None
+        return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    def ordering(self) -> dict[str, Any]:
+        """The settings that, with the content, decide which documents come when."""
+        return self.model_dump(include={"weight", "columns", "split", "subset"})
+
+
+Sources = Annotated[list[SourceSettings], BeforeValidator(lambda v: [v] if isinstance(v, str | dict) else v or [])]
+
+
+class Limits(Settings):
+    max_pixels: PositiveInt = 100_000_000
+    """A picture with more pixels is a bad record."""
+    max_record_bytes: PositiveInt = 64 * 2**20
+    """So is a longer line, or a larger file in a tar."""
+    max_pictures: PositiveInt = 1000
+    """So is a document with more pictures."""
+
+
+class DataSettings(Limits):
+    train: Sources = Field(min_length=1)
+    """The sources to train on."""
+    validation: Sources = []
+    """The sources on which the validation loss is taken."""
+    validation_documents: PositiveInt = 1000
+    """How many documents of each validation source are used, at most."""
+    seq_len: int = Field(1024, ge=2)
+    """Tokens in a row."""
+    packing: bool = True
+    """Fill rows with several documents. Without it a row is one document."""
+    pad_to_multiple_of: PositiveInt | None = None
+    """A micro-batch is padded to its longest row, and then to a multiple of this."""
+    pad_to_length: int | None = Field(None, ge=2)
+    """Pad every row to this length, whatever the data holds. It is also `seq_len`, unless that is shorter."""
+    padding_side: Literal["right", "left"] = "right"
+    """Where the padding goes."""
+    max_skipped_share: float = Field(0.25, ge=0, lt=1)
+    """The run stops when more than this share of the records so far were bad."""
+    workers: NonNegativeInt | None = None
+    """Loading processes for each rank. Default: 4 beside a GPU, none on a CPU."""
+
+    @model_validator(mode="after")
+    def _rows_fit_the_padding(self) -> Self:
+        if self.pad_to_length is not None:
+            if "seq_len" not in self.model_fields_set:
+                self.seq_len = self.pad_to_length
+            if self.seq_len > self.pad_to_length:
+                raise ValueError(f"seq_len, {self.seq_len}, is longer than pad_to_length, {self.pad_to_length}.")
+        return self
+
+
+def source_names(sources: list[SourceSettings]) -> list[str]:
+    names = [source.name or source.path.rstrip("/").rsplit("/", 1)[-1] for source in sources]
+    return [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]

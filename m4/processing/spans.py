@@ -1,0 +1,84 @@
+"""Tokenising markup and literal text together, in one piece."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from m4.errors import UsageError
+from m4.models.tokens import MARKUP
+
+# Unicode sets these aside for a program's private use.
+_OPEN, _CLOSE, _ESCAPE = "\ufdd0", "\ufdd1", "\ufdd2"
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    # Whether special tokens in it count as such.
+    markup: bool = False
+    learned: bool = False
+
+
+class SpanTokenizer:
+    """Special tokens count only in spans that are markup; elsewhere they are ordinary characters.
+
+    Tokenising span by span would change the ids at the joins. So a copy of the tokenizer ignores its special
+    tokens, and knows each under a private alias that only markup is rewritten to.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UsageError(f"Training needs a tokenizer with a tokenizer.json; {type(tokenizer).__name__} has none.")
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        # It would trim the spaces out of the offsets.
+        backend.post_processor = None
+        added = backend.get_added_tokens_decoder()
+        special = {index: token for index, token in added.items() if token.special or token.content in MARKUP}
+        backend.add_special_tokens([token.content for token in special.values() if not token.special])
+        self._alias = {token.content: f"{_OPEN}{index}{_CLOSE}" for index, token in special.items()}
+        backend.add_tokens(
+            [
+                AddedToken(self._alias[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
+                for t in special.values()
+            ]
+        )
+        backend.encode_special_tokens = True
+        self._backend = backend
+        self._special = re.compile("|".join(map(re.escape, sorted(self._alias, key=len, reverse=True))))
+        self._real_id = np.arange(max(backend.get_vocab().values()) + 1)
+        for index, token in special.items():
+            self._real_id[backend.token_to_id(self._alias[token.content])] = index
+
+    def escape(self, literal: str) -> str:
+        """Text that stays literal inside a span of markup."""
+        return self._special.sub(lambda found: _ESCAPE.join(found[0]), literal)
+
+    def leading_special(self, markup: str) -> int:
+        """Where the special token ends that `markup` starts with, after any white space; 0 if there is none."""
+        found = self._special.match(markup, len(markup) - len(markup.lstrip()))
+        return found.end() if found and found[0] not in MARKUP else 0
+
+    def __call__(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and for each the index of the span in which it ends."""
+        texts = [self._aliased(span) for span in spans]
+        whole = "".join(texts)
+        encoding = self._backend.encode(whole, add_special_tokens=False)
+        ends = [end for _, end in encoding.offsets]
+        for position, (start, end) in enumerate(encoding.offsets):
+            # A special token that swallows the white space after it still belongs to its own span.
+            if end - start > 3 and (close := whole.find(_CLOSE, start, end)) >= 0:
+                ends[position] = close + 1
+        owners = np.searchsorted(np.cumsum([len(text) for text in texts]), ends)
+        return self._real_id[np.array(encoding.ids, dtype=np.int64)], owners
+
+    def _aliased(self, span: Span) -> str:
+        text = span.text.replace(_OPEN, "\ufffd")
+        if span.markup:
+            text = self._special.sub(lambda found: self._alias[found[0]], text)
+        return text.replace(_ESCAPE, "")

@@ -1,0 +1,91 @@
+"""Reading a run's YAML file and its `a.b=value` overrides."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from m4.data.settings import Limits, SourceSettings
+from m4.errors import UsageError
+from m4.training.settings import RunSettings
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without three traps: `1e-4` is a number, `24:00:00` is not, and a key may not be given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def load_run(path: Path, overrides: Sequence[str] = ()) -> RunSettings:
+    try:
+        values = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from error
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold the sections model, data and train.")
+    for override in overrides:
+        _apply(values, override)
+    return RunSettings.parse(values)
+
+
+def load_source(path: str, changes: Sequence[str] = ()) -> tuple[SourceSettings, Limits]:
+    """A source named on the command line. `changes` set its settings and the limits."""
+    values: dict[str, Any] = {"path": path}
+    for change in changes:
+        _apply(values, change)
+    limits = {name: values.pop(name) for name in Limits.model_fields if name in values}
+    return SourceSettings.parse(values), Limits.parse(limits)
+
+
+def dump_run(run: RunSettings) -> str:
+    return yaml.dump(run.resolved(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever the loader would not read back as text."""
+
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted:
+        raise UsageError(f"{override!r} is not an override. Write it as in train.lr=1e-4.")
+    *parents, last = dotted.split(".")
+    node: Any = values
+    for depth, key in enumerate([*parents, last]):
+        place: Any = key
+        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+            place = int(key)
+        elif not isinstance(node, dict):
+            raise UsageError(f"Cannot set {dotted}: {'.'.join(parents[:depth])} has no entry {key!r}.")
+        if depth == len(parents):
+            node[place] = _parse(text, dotted)
+        elif isinstance(node, dict) and node.get(place) is None:
+            node[place] = {}
+        node = node[place]

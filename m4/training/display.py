@@ -1,0 +1,46 @@
+"""Progress for a person: a bar on a terminal, a line now and then in a log."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    def __init__(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._last_line = -float("inf")
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def show(self, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics)
+        step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
+        speed = sum(line["tokens"] for line in self._recent) / seconds
+        left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
+        text = f"loss {_number(metrics['loss'])}  {speed:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=text)
+        if self._bar.disable and (step == self._steps or time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES):
+            self._last_line = time.monotonic()
+            self._console.print(f"step {step}/{self._steps}  {text}")
+        if "val_loss" in metrics:
+            self._console.print(f"step {step}/{self._steps}  validation loss {_number(metrics['val_loss'])}")
+
+
+def _number(loss: float | None) -> str:
+    return "not finite" if loss is None else f"{loss:.4f}"

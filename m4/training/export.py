@@ -1,0 +1,96 @@
+"""Using a checkpoint as a model: loading it, or writing it out as a folder for `from_pretrained`."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from m4 import files
+from m4.errors import UsageError
+from m4.models.vloom import VLOOMForCausalLM
+from m4.models.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
+from m4.processing.processor import VLOOMProcessor
+from m4.training.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
+from m4.training.tensor_store import FILE_BYTES
+
+
+def find_checkpoint(source: str | Path) -> Checkpoint | None:
+    """The checkpoint that a path names, or a run folder's latest. None for anything else."""
+    path = Path(source)
+    if (path / "checkpoints").is_dir():
+        return newest_checkpoint(path)
+    return Checkpoint.open(path) if (path / STATE_FILE).is_file() else None
+
+
+def description_of(source: str) -> str | Path:
+    """Where the config and the processor of a model, a checkpoint or a run are."""
+    path = Path(source)
+    if (path / STATE_FILE).is_file():
+        return path.absolute().parent.parent / "frozen"
+    return path / "frozen" if (path / "checkpoints").is_dir() else source
+
+
+def model_from_checkpoint(checkpoint: Checkpoint, **options: Any) -> VLOOMForCausalLM:
+    weights = checkpoint.weights()
+    model = VLOOMForCausalLM.from_pretrained(checkpoint.frozen.folder, is_resume=True, **options)
+    load_weights(model, weights)
+    model.weights_are_ready()
+    return model
+
+
+def load_model(source: str | Path, **options: Any) -> VLOOMForCausalLM:
+    """From a hub id, a saved model, a checkpoint or a run's folder."""
+    checkpoint = find_checkpoint(source)
+    return (
+        model_from_checkpoint(checkpoint, **options)
+        if checkpoint
+        else VLOOMForCausalLM.from_pretrained(source, **options)
+    )
+
+
+def load_for_inference(source: str | Path) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:
+    """On a GPU if there is one; else in fp32, which a CPU runs faster than bf16."""
+    on_gpu = torch.cuda.is_available()
+    model = load_model(source, dtype=None if on_gpu else torch.float32)
+    return model.to("cuda" if on_gpu else "cpu"), VLOOMProcessor.for_model(model)
+
+
+def export_checkpoint(checkpoint: Checkpoint, out: Path, weights: WeightFiles | None = None) -> None:
+    """No model is built: tensors go from file to file, at most one output file's worth at a time."""
+    weights = weights or checkpoint.weights()
+    partial = files.begin_folder(out)
+    for name in checkpoint.frozen.hashes:
+        if not name.endswith(".safetensors"):
+            shutil.copy(checkpoint.frozen.folder / name, partial)
+    groups: list[list[str]] = [[]]
+    total = size = 0
+    for name in weights.file_of:
+        nbytes = weights.read(name).nbytes
+        if size and size + nbytes > FILE_BYTES:
+            groups, size = [*groups, []], 0
+        groups[-1].append(name)
+        size, total = size + nbytes, total + nbytes
+    file_of = {}
+    for number, group in enumerate(groups, 1):
+        filename = SINGLE_FILE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        save_file({name: weights.read(name) for name in group}, partial / filename, {"format": "pt"})
+        file_of |= dict.fromkeys(group, filename)
+    if len(groups) > 1:
+        (partial / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": file_of}))
+    files.publish_folder(out)
+
+
+def export(source: str | Path, out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
+    if checkpoint := find_checkpoint(source):
+        export_checkpoint(checkpoint, out)
+        return
+    model = VLOOMForCausalLM.from_pretrained(source)
+    partial = files.begin_folder(out)
+    for part in (model, VLOOMProcessor.for_model(model)):
+        part.save_pretrained(partial)
+    files.publish_folder(out)

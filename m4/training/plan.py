@@ -1,0 +1,88 @@
+"""What a run will need, worked out from the configs alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from m4.models.loss import LOGITS_PER_CHUNK
+from m4.models.vloom import VLOOMForCausalLM
+from m4.training.engines.zero import MAX_BUCKET
+from m4.training.optimizer import part_of
+from m4.training.settings import RunSettings
+from m4.training.start import dtype_for, weightless_model
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: dict[str, int]
+    trainable: dict[str, int]
+    devices: int
+    precision: str
+    tokens_per_step: int
+    accumulation: int
+    # For ZeRO stages 0 to 3.
+    memory: list[Memory]
+
+
+def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
+    devices = devices or run.slurm.nodes * run.slurm.ranks_per_node
+    on_gpu = bool(run.slurm.gpus_per_node) or torch.cuda.is_available()
+    precision = "bf16" if run.train.precision == "auto" and on_gpu else run.train.precision
+    width = dtype_for(precision, torch.device("cpu")).itemsize
+    model = weightless_model(run)
+    parameters: Counter[str] = Counter()
+    trainable: Counter[str] = Counter()
+    for name, parameter in model.named_parameters():
+        parameters[part_of(model, name, parameter)] += parameter.numel()
+        trainable[part_of(model, name, parameter)] += parameter.numel() * parameter.requires_grad
+    total, trained = parameters.total(), trainable.total()
+    largest = max(sum(weight.numel() for weight in module.parameters(recurse=False)) for module in model.modules())
+    activations = _activations(model, run, width, "cuda" if on_gpu else "cpu")
+
+    # Without ZeRO, trained weights are held in fp32 only, and DDP keeps a second copy of the gradients.
+    memory = [
+        Memory((total - trained) * width + trained * 4, trained * (8 if devices > 1 else 4), trained * 8, activations)
+    ]
+    for stage in (1, 2, 3):
+        weights = total * width
+        if stage == 3:
+            # The module that runs is whole, and so is the one being fetched.
+            weights = (0 if run.train.offload_parameters else weights // devices) + 2 * largest * width
+        gradients = trained * width // (devices if stage > 1 else 1) + min(trained, MAX_BUCKET) * width
+        # An fp32 copy, two moments and, during the update, an fp32 gradient.
+        optimizer = 0 if run.train.offload_optimizer else trained * 16 // devices
+        memory.append(Memory(weights, gradients, optimizer, activations))
+    tokens = run.train.global_batch_size * run.data.seq_len
+    label = "bf16" if width == 2 else "fp32"
+    return Plan(dict(parameters), dict(trainable), devices, label, tokens, run.train.accumulation(devices), memory)
+
+
+def _activations(model: VLOOMForCausalLM, run: RunSettings, width: int, device: str) -> int:
+    """What the language model and the cross-attention blocks keep for the backward pass, and the loss's chunk."""
+    config, text = model.config, model.config.text_config
+    tokens = min(run.train.micro_batch_size, run.train.global_batch_size) * run.data.seq_len
+    inner = getattr(text, "intermediate_size", None)
+    inner = inner * getattr(text, "num_experts_per_tok", 1) if isinstance(inner, int) else 4 * text.hidden_size
+    layer = 6 * text.hidden_size + 3 * inner
+    # A matrix that trains keeps its input as well.
+    if not config.freeze_text_layers:
+        layer += 4 * text.hidden_size + inner
+    block = 12 * text.hidden_size + 4 * config.cross_attention_intermediate_size
+    layers = [layer] * text.num_hidden_layers + [block] * len(model.cross_attention)
+    kept = len(layers) * text.hidden_size + max(layers) if run.train.activation_checkpointing else sum(layers)
+    return tokens * kept * width + 3 * 4 * min(LOGITS_PER_CHUNK[device], tokens * config.num_tokens)

@@ -1,0 +1,46 @@
+"""A run's data as training will see it, without loading any weights."""
+
+from typing import Any
+
+from m4.data.encoding import DocumentEncoder
+from m4.data.lane import Lane
+from m4.data.packing import Row
+from m4.data.preflight import check_source, packing_fill
+from m4.data.readers import open_sources
+from m4.data.settings import source_names
+from m4.data.show import rows_page
+from m4.processing.processor import VLOOMProcessor
+from m4.training.settings import RunSettings
+from m4.training.start import weightless_model
+
+ROWS_FOR_FILL = 200
+
+
+class Preview:
+    def __init__(self, run: RunSettings) -> None:
+        self.run = run
+        self.train, self.validation = open_sources(run.data)
+        self.encoder = DocumentEncoder(VLOOMProcessor.for_model(weightless_model(run)), run.data)
+
+    def rows(self, count: int, lanes: int | None = None) -> list[Row]:
+        """The run's first rows, from all of its lanes or from the first few."""
+        total, seed = self.run.train.global_batch_size, self.run.train.seed
+        made = [Lane(self.train, self.encoder, seed, index, total, None) for index in range(min(total, lanes or count))]
+        return [made[index % len(made)].packer.next_row() for index in range(count)]
+
+    def page(self, title: str, count: int) -> str:
+        return rows_page(title, self.rows(count), self.encoder)
+
+    def check(self, limit: int | None) -> dict[str, Any]:
+        data = self.run.data
+        names = [*source_names(data.train), *(f"validation: {name}" for name in source_names(data.validation))]
+        sources = {
+            name: check_source(dataset, data, self.encoder, limit)
+            for name, dataset in zip(names, self.train + self.validation, strict=True)
+        }
+        report: dict[str, Any] = {
+            key: sum(found[key] for found in sources.values()) for key in ("documents", "images", "skipped")
+        }
+        if all(found["documents"] for found in sources.values()):
+            report["packing_fill"] = packing_fill(self.rows(ROWS_FOR_FILL, lanes=4), data.seq_len)
+        return report | {"sources": sources}

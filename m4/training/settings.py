@@ -1,0 +1,167 @@
+"""The settings of a run. Nothing here imports torch."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from m4.data.settings import DataSettings
+from m4.models.settings import Location, ModelSettings
+from m4.schema import Settings
+
+FORMAT_VERSION = 1
+
+
+class RunModelSettings(ModelSettings):
+    pretrained: Location | None = None
+    """Start from this composed model or checkpoint, instead of from two backbones."""
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        for backbone in ("language_model", "vision_model"):
+            name = getattr(self, f"{backbone}_name")
+            if self.pretrained and name:
+                raise ValueError(f"pretrained brings its own backbones; remove {backbone}_name.")
+            if not (self.pretrained or name or getattr(self, f"{backbone}_params")):
+                raise ValueError(f"Set {backbone}_name, or pretrained.")
+        return self
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings for the model's config. A pretrained model keeps those that are not given."""
+        return self.model_dump(exclude={"pretrained"}, exclude_unset=bool(self.pretrained))
+
+
+class TrainSettings(Settings):
+    output_dir: Location
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    steps: PositiveInt
+    """Optimiser steps in all."""
+    global_batch_size: PositiveInt = 8
+    """Rows in a step, over all ranks."""
+    micro_batch_size: PositiveInt = 1
+    """Rows that a rank runs at once. It changes speed and memory, not the result."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the data order and any dropout."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 on a GPU that has it, else fp32. Trained weights always have an fp32 copy."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass."""
+
+    lr: NonNegativeFloat = 1e-4
+    """Peak learning rate of every part that has none of its own."""
+    connector_lr: NonNegativeFloat | None = None
+    """For the resampler, the projector and the cross-attention blocks."""
+    added_tokens_lr: NonNegativeFloat | None = None
+    """For the added rows of the embedding and the head."""
+    vision_lr: NonNegativeFloat | None = None
+    """For the encoder, if it is not frozen."""
+    language_lr: NonNegativeFloat | None = None
+    """For the language model, if it is not frozen."""
+    lm_head_lr: NonNegativeFloat | None = None
+    """For an untied head, if it is not frozen. Default: `language_lr`."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up. Default: 5% of them, 2,000 at most."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    """The last step's rate as a share of the peak."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's, on matrices only."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of the gradient's running mean."""
+    adam_beta2: float = Field(0.95, ge=0, lt=1)
+    """Decay of its running square."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to the root of that square."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 is no clipping."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log of the softmax's denominator. IDEFICS used 1e-3."""
+
+    validate_every: PositiveInt | None = None
+    """Steps between validations. Default: `save_every`. The last step always has one."""
+    save_every: NonNegativeInt = 1000
+    """Steps between checkpoints. The last step, and a stop, always have one."""
+    keep_checkpoints: PositiveInt = 3
+    """Older ones are deleted."""
+    resume_from_step: PositiveInt | None = None
+    """Go back to this checkpoint, once. Later ones are set aside in `abandoned/`."""
+    skip_batches: list[tuple[PositiveInt, PositiveInt]] = []
+    """Ranges `[first, last]` of global batches not to train on, as `batch` in the metrics numbers them."""
+    max_nonfinite_steps: NonNegativeInt = 3
+    """A step with a non-finite loss or gradient changes nothing. More than this many in a row end the run."""
+    max_minutes: PositiveFloat | None = None
+    """Save and exit when this launch has run so long."""
+    timeout_minutes: PositiveFloat = 30
+    """How long a rank waits for the others before it ends the job."""
+
+    zero_stage: Literal[0, 1, 2, 3] = 0
+    """0 is one device or DDP; 1 to 3 are DeepSpeed's ZeRO stages."""
+    offload_optimizer: bool = False
+    """Keep the optimiser's state in CPU memory. Needs a ZeRO stage."""
+    offload_parameters: bool = False
+    """Keep the weights in CPU memory. Needs stage 3."""
+    deepspeed: Location | dict[str, Any] | None = None
+    """A DeepSpeed JSON file, or its content, to lay over the derived config."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.zero_stage and (self.offload_optimizer or self.deepspeed):
+            raise ValueError("offload_optimizer and deepspeed need zero_stage 1, 2 or 3.")
+        if self.offload_parameters and self.zero_stage != 3:
+            raise ValueError("offload_parameters needs zero_stage 3.")
+        if any(first > last for first, last in self.skip_batches):
+            raise ValueError("Each range in skip_batches must be [first, last], with first no later than last.")
+        return self
+
+    def accumulation(self, world_size: int) -> int:
+        """Micro-batches in a step. Every rank runs as many as the busiest."""
+        return -(-self.global_batch_size // (world_size * self.micro_batch_size))
+
+
+class SlurmSettings(Settings):
+    nodes: PositiveInt = 1
+    """`--nodes` overrides it."""
+    gpus_per_node: NonNegativeInt = 0
+    """One rank runs on each. With none, a node runs one rank on its CPUs."""
+    cpus_per_node: PositiveInt | None = None
+    """Default: 8 for each GPU."""
+    memory: str | None = None
+    """For each node, as in `500G`."""
+    time: str | None = Field(None, pattern=r"^\d+(-\d+)?(:\d+){0,2}$")
+    """The limit of one job, as in `24:00:00`."""
+    partition: str | None = None
+    """Default: the cluster's."""
+    account: str | None = None
+    """Default: yours."""
+    job_name: str | None = None
+    """Default: the name of the run's folder."""
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], str | int | bool] = {}
+    """Other sbatch options, as in `{qos: high, exclusive: true}`."""
+    setup: list[str] = []
+    """Shell lines that run first, as in `module load cuda`."""
+    save_seconds: PositiveInt = 300
+    """How long before the time limit the run saves and requeues."""
+    max_requeues: NonNegativeInt = 100
+    """A job that has restarted this often is not requeued again."""
+    master_port: PositiveInt | None = None
+    """Default: derived from the job's id."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.gpus_per_node)
+
+
+class RunSettings(Settings):
+    format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
+    """Of this file's layout."""
+    model: RunModelSettings
+    data: DataSettings
+    train: TrainSettings
+    slurm: SlurmSettings = SlurmSettings()
+
+    def resolved(self) -> dict[str, Any]:
+        """Every value, in the form of a config file."""
+        model = self.model.chosen() | ({"pretrained": self.model.pretrained} if self.model.pretrained else {})
+        return self.model_dump(mode="json") | {"model": model}

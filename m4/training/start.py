@@ -1,0 +1,60 @@
+"""The model that a run starts with."""
+
+from typing import Any
+
+import torch
+
+from m4.errors import UsageError
+from m4.models.tokens import add_tokens
+from m4.models.vloom import VLOOMForCausalLM
+from m4.models.vocabulary import smart_tokenizer_and_embedding_resize
+from m4.processing.processor import VLOOMProcessor
+from m4.training.export import description_of, load_model
+from m4.training.settings import RunSettings
+
+_VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")
+
+
+def dtype_for(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if has_bf16 else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def weightless_model(run: RunSettings) -> VLOOMForCausalLM:
+    """The run's model on the meta device, for its shapes and its processor."""
+    source, settings = run.model.pretrained, run.model.chosen()
+    if source is not None:
+        source = str(description_of(source))
+        settings = {name: value for name, value in settings.items() if name.startswith("freeze_")}
+    with torch.device("meta"):
+        model = VLOOMForCausalLM.from_pretrained(source, is_resume=True, seq_len=run.data.seq_len, **settings)
+    if source is not None:
+        config = model.config
+        config.added_tokens = list(dict.fromkeys([*config.added_tokens, *run.model.added_tokens]))
+        config.additional_vocab_size += len(run.model.added_tokens)
+    return model
+
+
+def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:
+    torch.manual_seed(run.train.seed)
+    settings: dict[str, Any] = run.model.chosen()
+    options = {"dtype": dtype, "seq_len": run.data.seq_len}
+    if run.model.pretrained is None:
+        model = VLOOMForCausalLM.from_pretrained_models(**settings, **options)
+        return model, VLOOMProcessor.for_model(model)
+
+    freezing = {name: settings.pop(name) for name in list(settings) if name.startswith("freeze_")}
+    model = load_model(run.model.pretrained, **freezing, **options)
+    processor = VLOOMProcessor.for_model(model)
+    for name, value in settings.items():
+        if name not in _VOCABULARY and value != getattr(model.config, name):
+            raise UsageError(
+                f"model.{name} is {value!r}, but {run.model.pretrained} was built with "
+                f"{getattr(model.config, name)!r}. With pretrained, only freezing and the vocabulary can change."
+            )
+    if settings.keys() & _VOCABULARY:
+        add_tokens(processor.tokenizer, (), run.model.added_tokens)
+        smart_tokenizer_and_embedding_resize(processor.tokenizer, model, run.model.resize_token_embeddings_multiple)
+    return model, processor

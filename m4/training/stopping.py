@@ -1,0 +1,55 @@
+"""The ways to ask a run to save and exit: a signal, a file, a time budget."""
+
+import signal
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self
+
+from m4 import files
+
+STOP_FILE = "STOP"
+# Why the last launch ended, for job scripts: a launcher's exit status says too little.
+STATUS_FILE = "status"
+FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
+
+
+class StopRequests:
+    """`stopped` is a person's wish. `interrupted` means that the run should be started again."""
+
+    def __init__(self, folder: Path, max_minutes: float | None) -> None:
+        self._folder = folder
+        self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else None
+        self._signalled: str | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def pending(self, look_for_file: bool) -> str | None:
+        if look_for_file and (self._folder / STOP_FILE).exists():
+            return INTERRUPTED if (self._folder / STOP_FILE).read_bytes().strip() == b"interrupted" else STOPPED
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            return INTERRUPTED
+        return self._signalled
+
+    def record(self, status: str | None) -> None:
+        """Write how the launch ended, and use up the stop file; None is for one that has only begun."""
+        if status is None:
+            (self._folder / STATUS_FILE).unlink(missing_ok=True)
+        else:
+            files.write_text(self._folder / STATUS_FILE, status + "\n")
+            (self._folder / STOP_FILE).unlink(missing_ok=True)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and self._signalled == STOPPED:
+            raise KeyboardInterrupt
+        self._signalled = STOPPED if number == signal.SIGINT else self._signalled or INTERRUPTED

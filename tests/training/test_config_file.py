@@ -1,0 +1,67 @@
+import subprocess
+import sys
+
+import pytest
+
+from m4.training.config_file import dump_run, load_run
+from tests.runs import ROOT, vloom
+
+
+def test_numbers_times_and_overrides(config, tmp_path):
+    overrides = [
+        "train.lr=1e-4",
+        "slurm.time=24:00:00",
+        "data.train.0.weight=2",
+        "slurm.job_name='1e5'",
+        "slurm.account=42",
+    ]
+    run = load_run(config, overrides)
+    assert (run.train.lr, run.slurm.time, run.data.train[0].weight) == (1e-4, "24:00:00", 2)
+    (tmp_path / "again.yaml").write_text(dump_run(run))
+    assert load_run(tmp_path / "again.yaml").model_dump() == run.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=3", "Did you mean 'train.steps'?"),
+        ("train.seq_len=3", "Did you mean 'data.seq_len'?"),
+        ("data.train.0.wieght=3", "Did you mean 'data.train.weight'?"),
+        ("train.steps=many", "train.steps: Input should be a valid integer"),
+        ("train.lr=.nan", "train.lr"),
+        ("train.lr", "not an override"),
+        ("data.train.5.weight=1", "data.train has no entry '5'"),
+        ("data.train.0.path=/no/such/data", "/no/such/data"),
+        ("model.language_model_name=/no/such/model", "/no/such/model"),
+        ("model.pretrained=x", "remove language_model_name"),
+        ("train.offload_parameters=true", "zero_stage 3"),
+    ],
+)
+def test_a_mistake_is_one_message(config, override, message, capsys):
+    assert vloom("train", config, override) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n  lr: 1\n  lr: 2\n", "line 3"),
+        (b"a: [\n", "not valid YAML"),
+        (b"", "sections"),
+        (b"a: \xe9\n", "UTF-8"),
+    ],
+)
+def test_a_broken_file_is_one_message(tmp_path, content, message, capsys):
+    (tmp_path / "run.yaml").write_bytes(content)
+    assert vloom("train", tmp_path / "run.yaml") == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_configs_are_valid(path):
+    assert load_run(path).train.output_dir.endswith(path.stem)
+
+
+def test_help_imports_no_torch():
+    script = "import sys, m4, m4.cli.app, m4.training.config_file; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

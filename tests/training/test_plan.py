@@ -1,0 +1,76 @@
+import json
+
+import pytest
+import torch
+import transformers as hf
+
+from m4 import VLOOMForCausalLM
+from tests.runs import ROOT, train, vloom
+
+VIT_H = {
+    "hidden_size": 1280,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "patch_size": 14,
+}
+LLAMAS = {
+    "idefics-9b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32},
+    "idefics-80b": {
+        "hidden_size": 8192,
+        "intermediate_size": 22016,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
+}
+
+
+def plan(capsys, *words):
+    capsys.readouterr()
+    assert vloom("plan", *words, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def offline(folder, language, encoder):
+    """Folders that hold configs and no weights."""
+    language.save_pretrained(folder / "lm")
+    encoder.save_pretrained(folder / "eye")
+    return f"model.language_model_name={folder / 'lm'}", f"model.vision_model_name={folder / 'eye'}"
+
+
+def gibibytes(memory):
+    return sum(memory.values()) / 2**30
+
+
+@pytest.mark.parametrize(("name", "devices"), [("idefics-9b", 128), ("idefics-80b", 512)])
+def test_the_large_configs_have_idefics_parameters_and_fit_their_gpus(name, devices, tmp_path, capsys):
+    names = offline(tmp_path, hf.LlamaConfig(**LLAMAS[name]), hf.CLIPVisionConfig(**VIT_H))
+    found = plan(capsys, ROOT / f"configs/{name}.yaml", *names)
+    perceiver = {"qk_layer_norms_perceiver": True, "use_resampler": True}
+    settings = {"cross_layer_interval": 4, "additional_vocab_size": 2, "qk_layer_norms": True, "use_resampler": True}
+    config = hf.IdeficsConfig(
+        **LLAMAS[name], **settings, vision_config=VIT_H | {"embed_dim": 1280}, perceiver_config=perceiver
+    )
+    with torch.device("meta"):
+        reference = hf.IdeficsForVisionText2Text(config)
+    assert sum(found["parameters"].values()) == reference.num_parameters()
+    assert (found["devices"], found["accumulation"]) == (devices, 1)
+    assert gibibytes(found["memory"][3]) < 40
+    assert sorted(found["memory"], key=gibibytes, reverse=True) == found["memory"]
+
+
+def test_the_small_config_fits_a_small_gpu(tmp_path, capsys):
+    smol = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
+    language = hf.LlamaConfig(**smol, num_key_value_heads=3, vocab_size=49152, tie_word_embeddings=True)
+    found = plan(capsys, ROOT / "configs/small-1gpu.yaml", *offline(tmp_path, language, hf.SiglipVisionConfig()))
+    assert found["trainable"]["language"] == 134_515_008 and found["trainable"]["vision"] == 0
+    assert found["devices"] == 1 and gibibytes(found["memory"][0]) < 12
+
+
+def test_the_counts_are_those_of_the_trained_model(config, tmp_path, capsys):
+    train(config, tmp_path / "run", "train.steps=1")
+    model, found = VLOOMForCausalLM.from_pretrained(tmp_path / "run/final"), plan(capsys, config)
+    assert sum(found["parameters"].values()) == model.num_parameters()
+    assert sum(found["trainable"].values()) == model.num_parameters(only_trainable=True)
+    assert vloom("plan", config) == 0
+    assert "96 tokens per step" in capsys.readouterr().out

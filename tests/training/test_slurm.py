@@ -1,0 +1,111 @@
+"""Jobs. Those marked `slurm` run on a private cluster that they start themselves; no other test submits anything."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.distributed.test_engines import SHARDED, assert_same_run
+from tests.runs import ROOT, free_port, metrics, run, train, vloom, wait_until
+
+HOSTILE = """a b'c"d;$(touch pwned)`touch pwned` #%j"""
+LONG = ["train.steps=150", "train.lr=1e-4", "train.save_every=1000"]
+
+
+def test_users_text_stays_text_in_the_job(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    overrides = [f"train.output_dir={HOSTILE.partition(' #')[0]}", "slurm.partition=$(touch pwned)", "slurm.time=1:30"]
+    assert vloom("submit", config, "--nodes", 2, "--dry-run", *overrides, "slurm.setup=['echo set up']") == 0
+    script = capsys.readouterr().out
+    assert "#SBATCH --nodes=2\n" in script and "#SBATCH --signal=B:USR1@30\n" in script
+    (tmp_path / "bin").mkdir()
+    for name, body in {"scontrol": "echo n1 NodeAddr=127.0.0.1", "srun": "printf '%s\\n' \"$@\""}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path / 'bin'}:{os.defpath}", "SLURM_JOB_ID": "1"}
+    result = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, timeout=60)
+    assert {"set up", "--no_ssh", *overrides} <= set(result.stdout.splitlines())
+    assert result.returncode == 1 and "not requeued" in result.stderr
+    assert not list(tmp_path.rglob("pwned"))
+
+    assert vloom("submit", config, "--dry-run", 'slurm.account="a\\ntouch pwned"') == 1
+    assert "line break" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory(prefix="slurm") as folder, pytest.MonkeyPatch.context() as patch:
+        subprocess.run([ROOT / "tests/bin/local-slurm", "up", folder], check=True, timeout=280)
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        patch.setenv("PYTHONPATH", str(ROOT))
+        try:
+            yield
+        finally:
+            subprocess.run([ROOT / "tests/bin/local-slurm", "down", folder], check=True, timeout=120)
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+
+
+def submit(config, capsys, *overrides):
+    assert (
+        vloom("submit", config, "--nodes", 2, f"slurm.master_port={free_port()}", "slurm.cpus_per_node=4", *overrides)
+        == 0
+    )
+    return capsys.readouterr().out.split()[-1]
+
+
+def ended(job):
+    wait_until(lambda: job not in slurm("squeue", "--noheader", "--format=%i").split(), timeout=400)
+    return dict(word.split("=", 1) for word in slurm("scontrol", "show", "job", job).split() if "=" in word)
+
+
+@pytest.mark.slurm
+@pytest.mark.timeout(900)
+def test_a_job_outlives_pre_emption_and_the_time_limit(cluster, config, tmp_path, capsys):
+    expected, folder = train(config, tmp_path / "unbroken", *LONG), tmp_path / HOSTILE.partition(" #")[0]
+    job = submit(config, capsys, *LONG, *SHARDED, f"train.output_dir={folder}")
+    wait_until(lambda: len(metrics(folder)) >= 3)
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+    wait_until(lambda: list(folder.glob("checkpoints/step-*")))
+    saved = len(metrics(folder))
+    wait_until(lambda: len(metrics(folder)) >= saved + 3, timeout=300)
+    slurm("scancel", "--batch", "--signal=USR1", job)
+
+    facts = ended(job)
+    assert (facts["JobState"], facts["Restarts"]) == ("COMPLETED", "2")
+    assert (folder / f"slurm/{job}.log").read_text().count("Resuming from step") == 2
+    assert_same_run(metrics(folder), expected)
+    assert (folder / "final/config.json").exists()
+
+
+@pytest.mark.slurm
+def test_a_crash_is_not_requeued(cluster, config, capsys):
+    facts = ended(submit(config, capsys, "data.train.0.path=/no/such/data"))
+    assert (facts["JobState"], facts["Restarts"]) == ("FAILED", "0")
+    assert "/no/such/data" in next(Path(config.parent).glob("run/slurm/*.log")).read_text()
+
+
+@pytest.mark.slurm
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, config, tmp_path, capsys):
+    job = submit(config, capsys, "train.steps=100000", "train.save_every=0")
+    wait_until(lambda: metrics(tmp_path / "run"))
+    slurm("scancel", job)
+    facts = ended(job)
+    assert (facts["JobState"], facts["Restarts"]) == ("CANCELLED", "0")
+    assert list(tmp_path.glob("run/checkpoints/step-*"))
+
+
+@pytest.mark.slurm
+def test_plain_srun(cluster, config, tmp_path, monkeypatch):
+    expected = train(config, tmp_path / "one")
+    monkeypatch.setenv("MASTER_PORT", free_port())
+    output = run(
+        "srun", "--nodes=2", "--ntasks=2", sys.executable, "-m", "m4", "train", config, *SHARDED, log=tmp_path / "log"
+    )
+    assert "on 2 rank(s)" in output
+    assert_same_run(metrics(tmp_path / "run"), expected)
