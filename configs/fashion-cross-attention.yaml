@@ -14,9 +14,9 @@ data:
     - path: data/fashion/train
 train:
   output_dir: runs/fashion-cross-attention
-  steps: 220
+  steps: 160
   global_batch_size: 2
   micro_batch_size: 2
-  lr: 1.0e-3
+  lr: 5.0e-4
+  warmup_steps: 10
   min_lr_ratio: 0.02
-  save_every: 100

@@ -12,9 +12,8 @@ data:
     - path: data/fashion/train
 train:
   output_dir: runs/fashion-inline
-  steps: 220
+  steps: 160
   global_batch_size: 2
   micro_batch_size: 2
   lr: 1.0e-3
   min_lr_ratio: 0.02
-  save_every: 100

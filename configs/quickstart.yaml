@@ -14,7 +14,7 @@ data:
     - path: builtin:shapes
 train:
   output_dir: runs/quickstart
-  steps: 110
+  steps: 100
   global_batch_size: 2
   micro_batch_size: 2
   lr: 5.0e-4

@@ -3,6 +3,7 @@
 model:
   language_model_name: HuggingFaceTB/SmolLM2-135M
   vision_model_name: google/siglip-base-patch16-224
+  image_size: 256
   fusion: inline
   image_markup: idefics3
   pixel_shuffle_factor: 2

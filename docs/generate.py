@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from m4.data.settings import DataSettings, SourceSettings
 from m4.training.config_file import load_run
-from m4.training.settings import RunModelSettings, SlurmSettings, TrainSettings
+from m4.training.settings import HubSettings, LoraSettings, RunModelSettings, SlurmSettings, TrainSettings
 from m4.training.slurm import job_script
 
 ROOT = Path(__file__).parent.parent
@@ -17,15 +17,17 @@ INTRODUCTION = """\
 <!-- Written by docs/generate.py from the settings classes. Change those, and run `make docs`. -->
 
 A run is one YAML file with the sections below. Arguments of the form `train.lr=3e-4` or `data.train.0.weight=2`
-override it. Relative paths start from the working directory. The keys of `model`, but for `pretrained`, are also the
+override it. Relative paths start from the working directory. The keys of `model`, but for `pretrained` and `lora`, are also the
 keywords of `VLOOMConfig` and `from_pretrained_models`.
 """
 SECTIONS = {
     "`model`": RunModelSettings,
+    "`model.lora`": LoraSettings,
     "`data`": DataSettings,
     "Each source in `data.train` and `data.validation`": SourceSettings,
     "`train`": TrainSettings,
     "`slurm`": SlurmSettings,
+    "`hub`": HubSettings,
 }
 
 

@@ -32,6 +32,10 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'm4' has no attribute {name!r}")
+    if name.startswith("VLOOM"):
+        # These register themselves with transformers' Auto classes.
+        import_module("m4.models.vloom")
+        import_module("m4.processing.processor")
     return getattr(import_module(_HOMES[name]), name)
 
 

@@ -1,17 +1,45 @@
+import atexit
 import os
+import shutil
+import tempfile
 
-# Set before the libraries read them: no test reaches the hub, and parallel tests get a core each.
-os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
-os.environ |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+from tests.hub.stand_in import Hub
 
-import pytest
-from hypothesis import settings
+# Set before the libraries read them. No test sees the user's token or cache, or any hub but the stand-in, and
+# parallel tests get a core each.
+HUB, HOME = Hub(), tempfile.mkdtemp()
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+    del os.environ[name]
+os.environ |= {
+    "HF_ENDPOINT": HUB.url,
+    "HF_HOME": HOME,
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
-from tests.runs import write_config, write_documents
-from tests.tiny import Backbones
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.runs import write_config, write_documents  # noqa: E402
+from tests.tiny import Backbones  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def stand_in():
+    return HUB
 
 
 @pytest.fixture(scope="session")

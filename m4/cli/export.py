@@ -9,10 +9,10 @@ from m4.cli.options import Model
 def export(
     source: Model,
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
-    format: Annotated[Literal["vloom"], typer.Option(help="The layout of that folder.")] = "vloom",
+    format: Annotated[Literal["vloom", "idefics", "idefics3"], typer.Option(help="idefics and idefics3 load without m4.")] = "vloom",
 ) -> None:
-    """Write a checkpoint as a folder for from_pretrained."""
+    """Write a checkpoint or a model as a folder for from_pretrained."""
     from m4.training import export
 
-    export.export(source, out)
+    export.export(source, out, format)
     print(out)

@@ -9,10 +9,11 @@ from transformers import PreTrainedConfig
 
 from m4.errors import UsageError, suggestion
 from m4.models.config import VLOOMConfig
+from m4.models.idefics.reading import foreign_format, imported_config
 from m4.models.language import fit_sequence_length
 from m4.models.resolve import resolve
 from m4.models.settings import ModelSettings
-from m4.models.sources import Source
+from m4.models.sources import PINS, Source
 
 # transformers' Auto classes and pipelines pass these along.
 _BOOKKEEPING = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "low_cpu_mem_usage")
@@ -37,7 +38,12 @@ def take_dtype(keywords: dict[str, Any]) -> Any:
 def saved_config(config_class: Any, source: Source) -> PreTrainedConfig:
     values = source.json("config.json")
     if values is None:
-        raise UsageError(f"{source.name!r} has no config.json. Name a folder or hub id that holds a saved model.")
+        raise UsageError(
+            f"{source.name!r} has no config.json. Name a folder or hub id that holds a saved model; `vloom export` "
+            "makes one of a checkpoint."
+        )
+    if foreign_format(source):
+        return imported_config(source)
     if "vision_model_name" not in values:
         raise UsageError(
             f"{source.name!r} is a {values.get('model_type')} model, not a composed one. To build on a language "
@@ -66,7 +72,7 @@ def as_config(config_class: Any, given: Any, keywords: dict[str, Any]) -> PreTra
 def name_language_model(config: PreTrainedConfig, name: str | None, hub_options: dict[str, Any]) -> None:
     """A revision or subfolder belongs to the language model alone, so it moves from `hub_options` to its params."""
     if isinstance(config, VLOOMConfig):
-        pinned = {key: value for key in ("revision", "subfolder") if (value := hub_options.pop(key, None))}
+        pinned = {key: value for key in PINS if (value := hub_options.pop(key, None))}
         config.language_model_params |= pinned
         config.language_model_name = name or config.language_model_name
 

@@ -17,6 +17,8 @@ from m4.errors import UsageError, some_of
 from m4.models import arguments, initialization, vision
 from m4.models.config import VLOOMConfig
 from m4.models.decoupled import DecoupledEmbedding, DecoupledLinear
+from m4.hub.models import push_saved
+from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.pretrained_language import load_language_model
 from m4.models.resolve import forget_backbones
 from m4.models.sources import Source, located, take_hub_options
@@ -66,7 +68,7 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
         config: PreTrainedConfig | PathLike | None = None,
         seq_len: int | None = None,
         **kwargs: Any,
-    ) -> Self:
+    ) -> Any:
         """A finished model; with `new_model`, a new one; with `is_resume`, a skeleton for a checkpoint to fill.
 
         A `seq_len` above the language model's position limit raises that limit, where its weights allow.
@@ -75,6 +77,7 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
             raise UsageError("is_resume and new_model exclude each other: a resumed model's weights are not new.")
         name = None if pretrained_model_name_or_path is None else os.fspath(pretrained_model_name_or_path)
         hub, dtype = take_hub_options(kwargs), arguments.take_dtype(kwargs)
+        wants_report, report = kwargs.pop("output_loading_info", False), {}
         saved = None if new_model or name is None else Source(name, hub)
         if saved and config is None and not (is_resume and "vision_model_name" in kwargs):
             config = arguments.saved_config(cls.config_class, saved)
@@ -83,7 +86,10 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
             arguments.name_language_model(config, name, hub)
         if new_model:
             forget_backbones(config)
-        if new_model or is_resume or zero.is_deepspeed_zero_init_enabled():
+        foreign = None if saved is None or is_resume else foreign_format(saved)
+        # transformers cannot load these, so its device maps and quantisation are not to be had.
+        streamed = foreign or zero.is_deepspeed_zero_init_enabled()
+        if new_model or is_resume or streamed:
             arguments.refuse_leftovers(kwargs)
         arguments.complete(config, hub, seq_len, dtype, from_saved=not new_model)
 
@@ -94,14 +100,16 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
             model._note_origin(saved)
         elif saved is None:
             raise UsageError("Name the folder or hub id of a saved model.")
-        elif zero.is_deepspeed_zero_init_enabled():
+        elif streamed:
             model = cls._skeleton(config)
-            load_weights(model, WeightFiles.at(saved))
+            load_weights(model, imported_weights(saved, foreign) if foreign else WeightFiles.at(saved))
             model._note_origin(saved)
             model.weights_are_ready()
         else:
-            return cls._load_whole(saved, config, kwargs)
-        return model.eval()
+            model, report = cls._load_whole(saved, config, kwargs)
+        # So that VLOOMProcessor.for_model reads the same revision. A token is not kept.
+        model.hub_options = {key: value for key, value in hub.items() if key not in ("token", "proxies")}
+        return (model, report) if wants_report else model.eval()
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig | PathLike, *, seq_len: int | None = None, **kwargs: Any) -> Self:
@@ -154,7 +162,13 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
             if not ranks.is_main():
                 return
             kwargs["state_dict"] = {name: whole[id(weight)] for name, weight in weights.items()}
+        if kwargs.get("push_to_hub"):
+            kwargs.setdefault("private", True)
         super().save_pretrained(save_directory, *args, **kwargs)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """One commit, with a model card. Takes `private` (true by default), `revision`, `token` and `commit_message`."""
+        return push_saved(self, repo_id, options)
 
     def _init_weights(self, module: Any) -> None:
         own = list(module.parameters(recurse=False))
@@ -227,7 +241,6 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
     def _load_whole(cls, source: Source, config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:
         """transformers' own loading, with its device maps and quantisation."""
         WeightFiles.at(source)
-        wants_report = kwargs.pop("output_loading_info", False)
         encoder = vision.build_encoder(config.vision_config, config.dtype)
         stored = encoder.state_dict()
         # transformers empties the buffers that are not stored, and knows how to refill only its own.
@@ -240,4 +253,4 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
         for name, buffer in computed.items():
             encoder.get_buffer(name).copy_(buffer)
         model.apply_freezing()
-        return (model, report) if wants_report else model
+        return model, report

@@ -7,7 +7,7 @@ from m4.models.perceiver import PerceiverResampler
 
 
 def pixel_shuffle(tokens: Tensor, grid: int, factor: int) -> Tensor:
-    """Lay each factor × factor square of patches side by side in one token. Class and register tokens are dropped."""
+    """Join each square of patches, `factor` a side, into one token. Class and register tokens are dropped."""
     side = grid // factor
     patches = tokens[:, -grid * grid :].reshape(len(tokens), side, factor, side, factor, -1)
     return patches.transpose(2, 3).reshape(len(tokens), side * side, -1)

@@ -37,6 +37,7 @@ class PictureGenerationMixin(GenerationMixin):
         input_ids = kwargs.pop("input_ids", inputs)
         if input_ids is None:
             raise UsageError("generate needs input_ids. Make them with VLOOMProcessor.")
+        layout.drop_implied_masks(kwargs)
         mask = kwargs.get("attention_mask")
         real = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask[:, -input_ids.shape[1] :].bool()
         if not real[:, -1].all():

@@ -1,5 +1,7 @@
 """Where documents and pictures lie in a batch. All tensors here are (rows, length)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,20 @@ def check_picture_count(is_image: Tensor, pictures: int, tokens_per_picture: int
             f"The input has {found} <image> tokens for {pictures} pictures of {tokens_per_picture} tokens each. "
             "Make it with this model's VLOOMProcessor, pass its pixel_values, and do not truncate it."
         )
+
+
+def without_padding_pictures(pixel_values: Tensor, is_image: Tensor, tokens_per_picture: int) -> Tensor:
+    """transformers' processors give (rows, pictures, 3, size, size), with blank pictures to fill each row."""
+    counts = is_image.sum(1, keepdim=True) // tokens_per_picture
+    return pixel_values[torch.arange(pixel_values.shape[1], device=counts.device) < counts]
+
+
+def drop_implied_masks(inputs: dict[str, Any]) -> None:
+    """Those processors also give masks that follow from the token ids, as long as no picture is partly padding."""
+    inputs.pop("image_attention_mask", None)
+    mask = inputs.pop("pixel_attention_mask", None)
+    if mask is not None and (mask.flatten(2).any(-1) != mask.flatten(2).all(-1)).any():
+        raise UsageError("Pictures that are partly padding are not supported. Make the inputs with VLOOMProcessor.")
 
 
 def inline_slots(is_image: Tensor) -> Tensor:

@@ -26,14 +26,8 @@ def resolve(config: PreTrainedConfig, hub_options: dict[str, Any] | None = None)
         if config.num_pretrained_tokens is None:
             _resolve_vocabulary(config, hub_options)
         _resolve_connector(config)
-        if config.image_markup == "idefics3" and config.image_settings["resize"] != "tiles":
-            edge = config.max_tiles_per_side * config.image_settings["size"]
-            config.image_settings |= {
-                "resize": "tiles",
-                "longest_edge": edge,
-                "crop_fraction": 1.0,
-                "interpolation": "lanczos",
-            }
+        if config.image_markup == "idefics3":
+            _resolve_tiles(config)
 
 
 def forget_backbones(config: PreTrainedConfig) -> None:
@@ -118,6 +112,7 @@ def _resolve_connector(config: VLOOMConfig) -> None:
     defaults = {
         "use_resampler": factor == 1,
         "resampler_n_heads": max(1, config.vision_width // config.resampler_head_dim),
+        "cross_attention_norm_eps": getattr(text, "rms_norm_eps", 1e-6),
         "resampler_qk_layer_norms": config.qk_layer_norms,
         "cross_attention_heads": heads if isinstance(heads, int) and text.hidden_size % heads == 0 else 1,
         "cross_attention_intermediate_size": inner if isinstance(inner, int) else 4 * text.hidden_size,
@@ -125,3 +120,14 @@ def _resolve_connector(config: VLOOMConfig) -> None:
     config.update({name: value for name, value in defaults.items() if getattr(config, name) is None})
     if text.hidden_size % config.cross_attention_heads:
         raise UsageError(f"cross_attention_heads must divide the language model's width, {text.hidden_size}.")
+
+
+def _resolve_tiles(config: VLOOMConfig) -> None:
+    settings, tiles = config.image_settings, config.max_tiles_per_side
+    assert settings
+    if settings["resize"] != "tiles":
+        settings |= {"resize": "tiles", "longest_edge": settings["size"], "crop_fraction": 1.0, "interpolation": "lanczos"}
+    # An imported model keeps its own longest edge, unless another number of tiles is asked for.
+    if tiles > 1 and -(-settings["longest_edge"] // settings["size"]) != tiles:
+        settings["longest_edge"] = tiles * settings["size"]
+    settings["split"] = tiles > 1

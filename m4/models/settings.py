@@ -65,8 +65,8 @@ class ModelSettings(Settings):
     """Default: as many as the language model has."""
     cross_attention_intermediate_size: PositiveInt | None = None
     """Width of a block's MLP. Default: the language model's."""
-    cross_attention_norm_eps: PositiveFloat = 1e-6
-    """Epsilon of a block's RMS norms."""
+    cross_attention_norm_eps: PositiveFloat | None = None
+    """Epsilon of a block's RMS norms. Default: the language model's, or 1e-6."""
     alpha_initializer: Literal["zeros", "ones", "normal"] = "zeros"
     """Where the gates start. `zeros` leaves the LM as it was; `ones` learns sooner in a short run."""
     alphas_initializer_range: NonNegativeFloat = 0.02

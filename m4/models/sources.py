@@ -14,6 +14,8 @@ from transformers.utils import cached_file
 from m4.errors import UsageError, first_line, suggestion
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# These name a place within one repository, and mean nothing in another.
+PINS = ("revision", "subfolder")
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter_noise")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from m4.models.sources import Source
+from m4.models.sources import PINS, Source
 
 IMAGE = "<image>"
 BOUNDARY = "<fake_token_around_image>"
@@ -32,7 +32,7 @@ def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
     """Where the tokenizer of a model that is being composed comes from."""
     if config.tokenizer_name:
         return Source(config.tokenizer_name, hub_options)
-    pinned = {key: value for key, value in config.language_model_params.items() if key in ("revision", "subfolder")}
+    pinned = {key: value for key, value in config.language_model_params.items() if key in PINS}
     return Source(config.language_model_name or BYTE_TOKENIZER, hub_options | pinned)
 
 

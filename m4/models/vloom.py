@@ -125,6 +125,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         """
         check_token_ids(input_ids, self.config.text_config.vocab_size)
         cache = kwargs.pop("past_key_values", cache)
+        layout.drop_implied_masks(kwargs)
         length = input_ids.shape[1]
         real = torch.ones_like(input_ids, dtype=torch.bool)
         if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
@@ -164,6 +165,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
     ) -> tuple[Pictures | None, Tensor]:
         """Encode the pictures, and say for each token which picture it sees, or which vector replaces it."""
         is_image = (input_ids == self.config.image_token_id) & real
+        if pixel_values is not None and pixel_values.ndim == 5:
+            pixel_values = layout.without_padding_pictures(pixel_values, is_image, self.config.image_seq_len)
         count = 0 if pixel_values is None else len(pixel_values)
         layout.check_picture_count(is_image, count, self.config.image_seq_len)
         if not count and (zero.has_shards(self.vision_model) or (self.training and ranks.world_size() > 1)):

@@ -25,6 +25,8 @@ INDEX_FILE = "model.safetensors.index.json"
 class WeightFiles:
     origin: str
     file_of: Mapping[str, Path]
+    # For weights that are stored under other names, or in parts.
+    reader: Callable[[str], Tensor] | None = None
 
     @classmethod
     def at(cls, source: Source) -> "WeightFiles":
@@ -54,6 +56,8 @@ class WeightFiles:
         return cls(origin, file_of)
 
     def read(self, key: str) -> Tensor:
+        if self.reader:
+            return self.reader(key)
         # Mapped afresh each time, so that the pages read go when the tensor does.
         with safe_open(self.file_of[key], "pt") as file:
             return file.get_tensor(key)

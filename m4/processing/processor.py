@@ -1,5 +1,6 @@
 """`VLOOMProcessor`: prompts and pictures in, the model's inputs out."""
 
+import os
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, Self
@@ -10,7 +11,10 @@ from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTraine
 from m4.errors import UsageError
 from m4.models import tokens
 from m4.models.config import FORMAT_VERSION, VLOOMConfig
-from m4.models.sources import Source
+from m4.hub.models import push_saved
+from m4.models.idefics.reading import foreign_format, imported_config
+from m4.models.resolve import resolve
+from m4.models.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
 from m4.processing.chat import multimodal_template
 from m4.processing.images import ImageProcessor, load_image
@@ -45,16 +49,20 @@ class VLOOMProcessor(ProcessorMixin):
     ) -> Self:
         """The processor of a model or of its config. A `tokenizer` is copied and given the model's added tokens."""
         config = model if isinstance(model, VLOOMConfig) else model.config
+        hub_options = getattr(model, "hub_options", {}) | hub_options
+        markup = tokens.markup_tokens(config)
         if tokenizer is not None:
             tokenizer = deepcopy(tokenizer)
-        elif config.name_or_path:
-            tokenizer = tokens.load_tokenizer(Source(config.name_or_path, hub_options))
+        elif config.name_or_path and (tokenizer := tokens.load_tokenizer(saved := Source(config.name_or_path, hub_options))):
+            # Some early Idefics3 models spell out what others have a token for.
+            markup = markup if tokens.IMAGE not in tokenizer.get_added_vocab() else ()
+            tokenizer.chat_template = (saved.json("chat_template.json") or {}).get("chat_template", tokenizer.chat_template)
         if tokenizer is None:
-            source = tokens.tokenizer_source(config, hub_options)
+            source = tokens.tokenizer_source(config, {k: v for k, v in hub_options.items() if k not in PINS})
             tokenizer = tokens.load_tokenizer(source)
             if tokenizer is None:
                 raise UsageError(f"{source.name!r} holds no tokenizer. Set tokenizer_name, or pass tokenizer=.")
-        tokens.add_tokens(tokenizer, tokens.markup_tokens(config), config.added_tokens)
+        tokens.add_tokens(tokenizer, markup, config.added_tokens)
         image_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
         if image_id != config.image_token_id or len(tokenizer) > config.num_tokens:
             raise UsageError(
@@ -65,6 +73,23 @@ class VLOOMProcessor(ProcessorMixin):
             tokenizer.pad_token = tokenizer.eos_token or tokens.BOUNDARY
         template = multimodal_template(tokenizer, config.prepend_bos)
         return cls(tokenizer, dict(config.image_settings or {}), config.image_seq_len, config.prepend_bos, template)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Self:
+        """One that was saved, or that of a transformers Idefics, Idefics3 or SmolVLM."""
+        source = Source(os.fspath(pretrained_model_name_or_path), take_hub_options(kwargs))
+        if foreign_format(source):
+            config = imported_config(source)
+            if kwargs.get("do_image_splitting") is False:
+                config.max_tiles_per_side = 1
+            resolve(config)
+            return cls.for_model(config, **source.options)
+        with source.reading("the processor"):
+            return super().from_pretrained(source.name, **source.options, **kwargs)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """As the model's: a new repository is private unless `private=False`."""
+        return push_saved(self, repo_id, options)
 
     @property
     def start(self) -> str:
@@ -90,6 +115,7 @@ class VLOOMProcessor(ProcessorMixin):
         *,
         add_special_tokens: bool = True,
         padding_side: str = "left",
+        do_image_splitting: bool | None = None,
         return_tensors: str | None = None,
         **tokenizer_options: Any,
     ) -> BatchFeature:
@@ -104,6 +130,8 @@ class VLOOMProcessor(ProcessorMixin):
             raise UsageError("These models take text and pictures, not video or audio.")
         counts = [prompt.count(tokens.IMAGE) for prompt in prompts]
         pictures, fitter = [load_image(image) for image in _in_prompt_order(images, counts)], self.image_processor
+        if do_image_splitting is not None:
+            fitter.settings.split = do_image_splitting
         grids = (fitter.grid(picture.size) for picture in pictures)
         start = self.start if add_special_tokens else ""
         expanded = [start + self.markup.expand(prompt.removeprefix(start), grids) for prompt in prompts]

@@ -13,7 +13,7 @@ from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
 from m4.models.weights import WeightFiles
 from m4.processing.processor import VLOOMProcessor
-from m4.training import tensor_store
+from m4.training import lora, tensor_store
 from m4.training.engines import STATE_KINDS, Engine
 from m4.training.optimizer import trainable
 from m4.training.tensor_store import Damaged, Store
@@ -48,6 +48,7 @@ class Checkpoint:
     progress: Progress
     # What a run must agree on to resume from here.
     identity: dict[str, Any]
+    adapters: dict[str, dict[str, Any]]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -62,13 +63,14 @@ class Checkpoint:
             raise UsageError(f"{folder} needs its run's frozen weights, but {error}") from error
         if frozen.identity != state["frozen"]:
             raise UsageError(f"{frozen_folder} holds the frozen weights of another run than {folder}'s.")
-        return cls(store, frozen, Progress(**state["progress"]), state["identity"])
+        return cls(store, frozen, Progress(**state["progress"]), state["identity"], state["adapters"])
 
-    def weights(self) -> WeightFiles:
+    def weights(self, *, merge_adapters: bool = True) -> WeightFiles:
         """All of the model's, frozen and trained."""
         self.frozen.verify()
         both = {**self.frozen.tensors("weights").file_of, **self.store.tensors("weights").file_of}
-        return WeightFiles(str(self.store.folder), both)
+        weights = WeightFiles(str(self.store.folder), both)
+        return lora.merged(weights, self.adapters) if merge_adapters else weights
 
     def restore(self, engine: Engine) -> None:
         tensors = {kind: self.store.tensors(kind) for kind in STATE_KINDS}
@@ -114,7 +116,7 @@ def save_frozen(run_folder: Path, model: VLOOMForCausalLM, processor: VLOOMProce
     }
     with tensor_store.writing(run_folder / "frozen") as writer:
         writer.add_files(describe)
-        writer.add_tensors("weights", ((name, zero.read(weight)) for name, weight in fixed.items()))
+        writer.add_tensors("weights", ((lora.plain_name(name), zero.read(weight)) for name, weight in fixed.items()))
     return Store.open(run_folder / "frozen")
 
 
@@ -123,7 +125,7 @@ def save_checkpoint(
 ) -> None:
     def describe(folder: Path) -> None:
         frozen = Store.open(run_folder / "frozen").identity
-        state = {"frozen": frozen, "identity": identity, "progress": asdict(progress)}
+        state = {"frozen": frozen, "identity": identity, "adapters": lora.merge_recipe(model), "progress": asdict(progress)}
         (folder / STATE_FILE).write_text(json.dumps(state))
 
     def prune() -> None:

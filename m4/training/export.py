@@ -1,6 +1,7 @@
 """Using a checkpoint as a model: loading it, or writing it out as a folder for `from_pretrained`."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,13 @@ from m4.models.vloom import VLOOMForCausalLM
 from m4.models.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
 from m4.processing.processor import VLOOMProcessor
 from m4.training.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
+from m4.hub.models import TRAINING_FILE, public_name
+from m4.processing.stock import write_stock_folder
+from m4.training.config_file import load_run
+from m4.training.metrics import METRICS_FILE, read_lines
 from m4.training.tensor_store import FILE_BYTES
+
+logger = logging.getLogger(__name__)
 
 
 def find_checkpoint(source: str | Path) -> Checkpoint | None:
@@ -33,8 +40,8 @@ def description_of(source: str) -> str | Path:
     return path / "frozen" if (path / "checkpoints").is_dir() else source
 
 
-def model_from_checkpoint(checkpoint: Checkpoint, **options: Any) -> VLOOMForCausalLM:
-    weights = checkpoint.weights()
+def model_from_checkpoint(checkpoint: Checkpoint, merge_adapters: bool = True, **options: Any) -> VLOOMForCausalLM:
+    weights = checkpoint.weights(merge_adapters=merge_adapters)
     model = VLOOMForCausalLM.from_pretrained(checkpoint.frozen.folder, is_resume=True, **options)
     load_weights(model, weights)
     model.weights_are_ready()
@@ -80,17 +87,51 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, weights: WeightFiles | 
         file_of |= dict.fromkeys(group, filename)
     if len(groups) > 1:
         (partial / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": file_of}))
+    _write_summary(checkpoint, partial)
     files.publish_folder(out)
 
 
-def export(source: str | Path, out: Path) -> None:
+def export(source: str | Path, out: Path, format: str = "vloom") -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
-    if checkpoint := find_checkpoint(source):
+    checkpoint, out = find_checkpoint(source), out.absolute()
+    if checkpoint and format == "vloom":
         export_checkpoint(checkpoint, out)
         return
-    model = VLOOMForCausalLM.from_pretrained(source)
-    partial = files.begin_folder(out)
-    for part in (model, VLOOMProcessor.for_model(model)):
-        part.save_pretrained(partial)
-    files.publish_folder(out)
+    dtype = None if format == "vloom" else torch.float32
+    model = model_from_checkpoint(checkpoint, dtype=dtype) if checkpoint else load_model(source, dtype=dtype)
+    processor, partial = VLOOMProcessor.for_model(model), files.begin_folder(out)
+    try:
+        if format == "vloom":
+            model.save_pretrained(partial)
+            processor.save_pretrained(partial)
+        else:
+            difference = write_stock_folder(model, processor, format, partial)
+            logger.info("Stock transformers gives the same ids, and logits within %.1g.", difference)
+        if checkpoint:
+            _write_summary(checkpoint, partial)
+        elif Path(source, TRAINING_FILE).is_file():
+            shutil.copy(Path(source, TRAINING_FILE), partial)
+        files.publish_folder(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
+    """For a model card. It names no path on this machine."""
+    if not (run_folder / "config.yaml").is_file():
+        return None
+    run = load_run(run_folder / "config.yaml")
+    lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
+    latest = {key: line[key] for line in lines for key in ("loss", "val_loss", "val_blind_gap") if line.get(key)}
+    settings = run.train.model_dump(include={"global_batch_size", "lr", "schedule", "weight_decay", "precision", "seed"})
+    return {
+        "data": [{"name": source.name or public_name(source.path), "weight": source.weight} for source in run.data.train],
+        "settings": {"seq_len": run.data.seq_len, **settings},
+        "metrics": {"steps": step, "tokens": sum(line["tokens"] for line in lines)} | {k: round(v, 4) for k, v in latest.items()},
+    }
+
+
+def _write_summary(checkpoint: Checkpoint, folder: Path) -> None:
+    if summary := training_summary(checkpoint.frozen.folder.parent, checkpoint.progress.step):
+        (folder / TRAINING_FILE).write_text(json.dumps(summary, indent=1))

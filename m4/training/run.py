@@ -13,6 +13,7 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.readers import open_sources
 from m4.distributed import launch, ranks, zero
 from m4.models.vloom import VLOOMForCausalLM
+from m4.models.weights import load_weights
 from m4.processing.processor import VLOOMProcessor
 from m4.training import run_folder
 from m4.training.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
@@ -21,12 +22,18 @@ from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
 from m4.training.export import export_checkpoint, model_from_checkpoint
+from m4.errors import UsageError
+from m4.training.lora import add_lora
+from m4.training.optimizer import trainable
+from m4.training.sharing import BackgroundPusher
 from m4.training.settings import RunSettings
 from m4.training.start import dtype_for, first_model
 from m4.training.stopping import FINISHED, StopRequests
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+SECONDS_FOR_LAST_PUSH = 20
 
 
 def train(run: RunSettings) -> str:
@@ -48,18 +55,23 @@ def train(run: RunSettings) -> str:
         ranks.on_main(lambda: stop.record(None))
 
         trainer = _assemble(run, device, dtype, zero_config)
-        status = trainer.train(stop)
+        pusher = BackgroundPusher(run.hub, folder) if run.hub.repo and ranks.is_main() else None
+        status = trainer.train(stop, pusher)
         if status == FINISHED:
             checkpoint = Checkpoint.open(checkpoint_path(folder, settings.steps))
             weights = checkpoint.weights()
             # The other ranks are done: an export of many gigabytes would outlast their patience.
             if ranks.is_main():
                 export_checkpoint(checkpoint, folder / "final", weights)
+            if pusher:
+                pusher.model_saved(folder / "final")
             logger.info("Finished. The model is in %s.", folder / "final")
         else:
             logger.info("Saved at step %d. The same command resumes.", trainer.progress.step)
         if ranks.is_main():
             stop.record(status)
+        if pusher:
+            pusher.wait(None if status == FINISHED else SECONDS_FOR_LAST_PUSH)
         return status
 
 
@@ -72,13 +84,19 @@ def _assemble(
     checkpoint = run_folder.starting_point(run, identity)
     if checkpoint:
         logger.info("Resuming from step %d.", checkpoint.progress.step)
-        model = model_from_checkpoint(checkpoint, dtype=dtype)
+        model = model_from_checkpoint(checkpoint, merge_adapters=False, dtype=dtype)
         processor, progress = VLOOMProcessor.for_model(model), checkpoint.progress
         identity = checkpoint.identity | {
             key: value for key, value in identity.items() if key not in checkpoint.identity
         }
     else:
         (model, processor), progress = first_model(run, dtype), Progress()
+    if run.model.lora:
+        add_lora(model, run.model.lora, run.train.seed)
+        if checkpoint:
+            load_weights(model, checkpoint.store.tensors("weights"), optional=frozenset(model.state_dict()))
+    if not trainable(model):
+        raise UsageError("Every part of the model is frozen, so there is nothing to train.")
     progress.rollback = run_folder.rollback_of(run)
     collate = Collator(DocumentEncoder(processor, run.data), run.data.train, model.traits.isolates_documents)
     _announce(model, run)

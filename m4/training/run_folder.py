@@ -77,7 +77,7 @@ def _content_of(folder: Path) -> str | None:
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     differences = []
     # A setting that a later release adds is not in an earlier checkpoint.
-    for key in before.keys() & now.keys() | ({"model.pretrained"} & (before.keys() ^ now.keys())):
+    for key in before.keys() & now.keys() | ({"model.pretrained", "model.lora"} & (before.keys() ^ now.keys())):
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"name", "content"}:
             if old["content"] and new["content"]:

@@ -1,5 +1,6 @@
 """The settings of a run. Nothing here imports torch."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -11,9 +12,22 @@ from m4.schema import Settings
 FORMAT_VERSION = 1
 
 
+class LoraSettings(Settings):
+    rank: PositiveInt = 16
+    """Of each adapter."""
+    alpha: PositiveInt = 32
+    """An adapter's output is scaled by `alpha / rank`."""
+    backbones: list[Literal["language", "vision"]] = Field(["language"], min_length=1)
+    """Which to adapt. They learn at `train.language_lr` and `train.vision_lr`."""
+    modules: list[str] = []
+    """Ends of the names of the linear layers to adapt, as in `[q_proj, v_proj]`. Default: all but the head."""
+
+
 class RunModelSettings(ModelSettings):
     pretrained: Location | None = None
-    """Start from this composed model or checkpoint, instead of from two backbones."""
+    """Start from this instead of two backbones: a model, a checkpoint, or transformers' Idefics, Idefics3 or SmolVLM."""
+    lora: LoraSettings | None = None
+    """Train adapters in frozen backbones; `{}` takes the defaults. They are merged in `final/` and on export."""
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
@@ -27,7 +41,7 @@ class RunModelSettings(ModelSettings):
 
     def chosen(self) -> dict[str, Any]:
         """The settings for the model's config. A pretrained model keeps those that are not given."""
-        return self.model_dump(exclude={"pretrained"}, exclude_unset=bool(self.pretrained))
+        return self.model_dump(exclude={"pretrained", "lora"}, exclude_unset=bool(self.pretrained))
 
 
 class TrainSettings(Settings):
@@ -153,6 +167,15 @@ class SlurmSettings(Settings):
         return max(1, self.gpus_per_node)
 
 
+class HubSettings(Settings):
+    repo: str | None = None
+    """Push checkpoints, and at the end the model, to this repository, in the background."""
+    every: PositiveInt | None = None
+    """Push only the checkpoints whose step this divides. Default: all."""
+    private: bool = True
+    """For a repository that does not exist yet."""
+
+
 class RunSettings(Settings):
     format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
     """Of this file's layout."""
@@ -160,8 +183,19 @@ class RunSettings(Settings):
     data: DataSettings
     train: TrainSettings
     slurm: SlurmSettings = SlurmSettings()
+    hub: HubSettings = HubSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_token(cls, values: Any) -> Any:
+        if re.search(r"\bhf_[A-Za-z0-9]{30,}|HF_TOKEN=['\"\\]*\w|'token':", str(values)):
+            raise ValueError(
+                "The config holds a hub token, and would carry it into logs and job scripts. Remove it, and run "
+                "`hf auth login` or set HF_TOKEN in your shell."
+            )
+        return values
 
     def resolved(self) -> dict[str, Any]:
         """Every value, in the form of a config file."""
-        model = self.model.chosen() | ({"pretrained": self.model.pretrained} if self.model.pretrained else {})
+        model = self.model.chosen() | self.model.model_dump(include={"pretrained", "lora"}, exclude_none=True)
         return self.model_dump(mode="json") | {"model": model}

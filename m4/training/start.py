@@ -10,8 +10,10 @@ from m4.models.vloom import VLOOMForCausalLM
 from m4.models.vocabulary import smart_tokenizer_and_embedding_resize
 from m4.processing.processor import VLOOMProcessor
 from m4.training.export import description_of, load_model
+from m4.training.lora import add_lora
 from m4.training.settings import RunSettings
 
+_CHANGEABLE = ("freeze_", "max_tiles_per_side")
 _VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")
 
 
@@ -27,9 +29,11 @@ def weightless_model(run: RunSettings) -> VLOOMForCausalLM:
     source, settings = run.model.pretrained, run.model.chosen()
     if source is not None:
         source = str(description_of(source))
-        settings = {name: value for name, value in settings.items() if name.startswith("freeze_")}
+        settings = {name: value for name, value in settings.items() if name.startswith(_CHANGEABLE)}
     with torch.device("meta"):
         model = VLOOMForCausalLM.from_pretrained(source, is_resume=True, seq_len=run.data.seq_len, **settings)
+        if run.model.lora:
+            add_lora(model, run.model.lora, run.train.seed)
     if source is not None:
         config = model.config
         config.added_tokens = list(dict.fromkeys([*config.added_tokens, *run.model.added_tokens]))
@@ -45,14 +49,14 @@ def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[VLOOMForCausalLM,
         model = VLOOMForCausalLM.from_pretrained_models(**settings, **options)
         return model, VLOOMProcessor.for_model(model)
 
-    freezing = {name: settings.pop(name) for name in list(settings) if name.startswith("freeze_")}
-    model = load_model(run.model.pretrained, **freezing, **options)
+    changes = {name: settings.pop(name) for name in list(settings) if name.startswith(_CHANGEABLE)}
+    model = load_model(run.model.pretrained, **changes, **options)
     processor = VLOOMProcessor.for_model(model)
     for name, value in settings.items():
         if name not in _VOCABULARY and value != getattr(model.config, name):
             raise UsageError(
                 f"model.{name} is {value!r}, but {run.model.pretrained} was built with "
-                f"{getattr(model.config, name)!r}. With pretrained, only freezing and the vocabulary can change."
+                f"{getattr(model.config, name)!r}. With pretrained, only freezing, tiles and the vocabulary can change."
             )
     if settings.keys() & _VOCABULARY:
         add_tokens(processor.tokenizer, (), run.model.added_tokens)

@@ -19,12 +19,13 @@ from m4.data.settings import source_names
 from m4.distributed import ranks
 from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.checkpoint import Progress, save_checkpoint
+from m4.training.checkpoint import Progress, checkpoint_path, save_checkpoint
 from m4.training.display import Display
 from m4.training.engines import Engine
 from m4.training.metrics import RunLog
 from m4.training.optimizer import lr_factor
 from m4.training.settings import RunSettings
+from m4.training.sharing import BackgroundPusher
 from m4.training.stopping import FINISHED, STOPPED, StopRequests
 from m4.training.tally import Tally, losses_by_source, mean, over_ranks
 from m4.training.validation import validation_pass
@@ -51,7 +52,7 @@ class Trainer:
         self.folder = Path(self.run.train.output_dir)
         self.log = RunLog(self.folder, self.progress.step) if ranks.is_main() else None
 
-    def train(self, stop: StopRequests) -> str:
+    def train(self, stop: StopRequests, pusher: BackgroundPusher | None = None) -> str:
         """Run to the last step or a stop, save, and say which it was."""
         settings, progress = self.run.train, self.progress
         with ExitStack() as stack:
@@ -69,6 +70,8 @@ class Trainer:
                 requests = set(ranks.gather(stop.pending(look_for_file=ranks.is_main()))) - {None}
                 if last or requests or _due(progress.step, settings.save_every):
                     self._save(loader)
+                    if pusher:
+                        pusher.checkpoint_saved(checkpoint_path(self.folder, progress.step), progress.step, last=last)
                 if requests and not last:
                     return STOPPED if STOPPED in requests else str(requests.pop())
         return FINISHED

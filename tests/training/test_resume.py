@@ -184,7 +184,7 @@ def test_a_new_stage_starts_from_earlier_weights_with_other_parts_unfrozen(confi
         assert torch.equal(after[name][: len(weight)], weight) != trains, name
     assert vloom("data", "check", config, *stage) == 0
     assert vloom("train", config, *stage, "model.fusion=inline") == 1
-    assert "only freezing and the vocabulary" in capsys.readouterr().err
+    assert "only freezing, tiles and the vocabulary" in capsys.readouterr().err
 
 
 def test_exporting_a_tied_model_in_several_files(config, tmp_path, monkeypatch, capsys):

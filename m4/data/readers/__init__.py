@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -12,9 +11,9 @@ from m4.data.document import BadRecord, Document
 from m4.data.places import Place, expand, fingerprint
 from m4.data.readers import detect
 from m4.data.readers.arrow import DatasetsTable
-from m4.data.readers.bundles import FolderTable, is_picture
+from m4.data.readers.bundles import FolderTable
 from m4.data.readers.fields import PictureFinder, find_columns
-from m4.data.readers.schemas import SCHEMAS, Fields, detect_schema
+from m4.data.readers.schemas import SCHEMAS, detect_schema
 from m4.data.readers.shapes import open_shapes
 from m4.data.readers.shards import ListShard, RecordShard, UnreadableShard
 from m4.data.readers.table import Options, Record, Table, UnreadableFile

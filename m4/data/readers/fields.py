@@ -20,7 +20,7 @@ from m4.errors import UsageError, suggestion
 
 # For each role, its usual names, the likeliest first.
 NAMES = {
-    "image": "image file_name filename filepath file_path image_path image_file img jpg png webp images path image_url url",
+    "image": "image file_name filename filepath file_path image_path image_file img jpg png images path image_url url",
     "text": "text caption captions txt sentence sentences description title label content",
     "texts": "texts",
     "images": "images image file_names file_name",

@@ -1,0 +1,1 @@
+"""Moving folders to and from the Hugging Face Hub. Nothing here knows of models."""

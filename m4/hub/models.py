@@ -1,0 +1,96 @@
+"""Pushing a saved model, with a card that is written from what its folder says."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from m4.errors import UsageError
+from m4.hub.upload import Destination, files_in
+
+# How a model was trained, beside its weights.
+TRAINING_FILE = "training.json"
+CARD_MARK = "<!-- Written by m4. Remove this line to keep your edits when the model is pushed again. -->"
+_SHOWN = ("fusion", "cross_layer_interval", "use_resampler", "resampler_n_latents", "pixel_shuffle_factor")
+
+
+def public_name(name: str) -> str:
+    """A hub id as it is; of a path, only the end."""
+    return name if is_hub_id(name) or name.startswith(("timm:", "builtin:")) else Path(name).name
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w-]+/[\w.-]+", name)) and not Path(name).exists()
+
+
+def model_card(folder: Path, repo: str, *, is_checkpoint: bool = False, training: dict[str, Any] | None = None) -> str:
+    config = json.loads((folder / "config.json").read_bytes())
+    if training is None and (folder / TRAINING_FILE).exists():
+        training = json.loads((folder / TRAINING_FILE).read_bytes())
+    roles = {"base_model_name": "Fine-tuned from", "language_model_name": "Language model"}
+    bases = {label: config[key] for key, label in (roles | {"vision_model_name": "Encoder"}).items() if config.get(key)}
+    header = {
+        "library_name": "transformers",
+        "pipeline_tag": "image-text-to-text",
+        "tags": ["vloom"],
+        "base_model": [name for name in bases.values() if is_hub_id(name)],
+    }
+    environment = Environment(loader=PackageLoader("m4.hub", "."), trim_blocks=True, undefined=StrictUndefined)
+    environment.filters["code"] = lambda value: "`" + re.sub(r"[`|\s]+", " ", str(value)) + "`"
+    return environment.get_template("card.md.jinja").render(
+        header=yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False),
+        mark=CARD_MARK,
+        repo=repo,
+        bases={label: public_name(name) for label, name in bases.items()},
+        settings={key: config[key] for key in _SHOWN if key in config},
+        training=training,
+        is_checkpoint=is_checkpoint,
+        is_stock=config.get("model_type") != "vloom",
+        is_idefics=config.get("model_type") == "idefics",
+    )
+
+
+def wants_card(destination: Destination, existing: dict[str, str]) -> bool:
+    """Not if a person has written one."""
+    return "README.md" not in existing or CARD_MARK.encode() in destination.read("README.md")
+
+
+def push_model(folder: Path, destination: Destination, message: str | None = None, tag: str | None = None) -> str:
+    """Push a folder that holds a model, a processor or both. Returns the repository's full name."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder.")
+    files = files_in(folder)
+    has_weights = any(name.endswith(".safetensors") for name in files)
+    if not (has_weights and "config.json" in files) and "processor_config.json" not in files:
+        raise UsageError(f"{folder} holds no saved model, checkpoint or run.")
+    destination = replace(destination, repo=destination.create())
+    own_card = "README.md" in files and CARD_MARK.encode() not in (folder / "README.md").read_bytes()
+    if has_weights and not own_card:
+        files.pop("README.md", None)
+        if wants_card(destination, destination.files()):
+            files["README.md"] = model_card(folder, destination.repo).encode()
+
+    def outdated(name: str) -> bool:
+        return has_weights and bool(re.fullmatch(r"model.*\.safetensors(\.index\.json)?", name))
+
+    destination.commit(files, message or f"Upload {'model' if has_weights else 'processor'}", outdated=outdated, tag=tag)
+    return destination.repo
+
+
+def push_saved(saveable: Any, repo_id: str, options: dict[str, Any]) -> str:
+    """`push_to_hub` for whatever has `save_pretrained`. Returns the repository's full name."""
+    known = {name: options.pop(name, None) for name in ("private", "revision", "token", "commit_message", "tag")}
+    if options.pop("create_pr", False):
+        raise UsageError("create_pr is not supported. Push to a branch with revision=.")
+    destination = Destination(repo_id, known["private"] is not False, known["revision"], known["token"])
+    with TemporaryDirectory() as scratch:
+        saveable.save_pretrained(scratch, **options)
+        # Of the ranks of a sharded model, only the first has written anything.
+        if not any(Path(scratch).iterdir()):
+            return repo_id
+        return push_model(Path(scratch), destination, known["commit_message"], known["tag"])

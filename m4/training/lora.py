@@ -1,0 +1,69 @@
+"""LoRA through peft. It lives in a run only: whatever is read from a checkpoint as a model has it merged."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from m4.distributed import zero
+from m4.errors import UsageError
+from m4.models.initialization import seeded
+from m4.models.vloom import VLOOMForCausalLM
+from m4.models.weights import WeightFiles
+from m4.training.settings import LoraSettings
+
+_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+
+
+def add_lora(model: VLOOMForCausalLM, settings: LoraSettings, seed: int) -> None:
+    import peft
+
+    trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    for name in settings.backbones:
+        backbone = getattr(model, f"{name}_model")
+        if not getattr(model.config, "freeze_text_layers" if name == "language" else "freeze_vision_layers"):
+            raise UsageError(f"model.lora adapts the {name} model, which is not frozen. Choose one of the two.")
+        head = list(model.get_output_embeddings().modules())
+        layers = {
+            path: layer
+            for path, layer in backbone.named_modules()
+            if type(layer) in (nn.Linear, Conv1D) and layer not in head
+            if not settings.modules or path.endswith(tuple(settings.modules))
+        }
+        if not layers:
+            raise UsageError(f"model.lora.modules: the {name} model has no linear layer named as in {settings.modules}.")
+        transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
+        config = peft.LoraConfig(
+            r=settings.rank, lora_alpha=settings.alpha, target_modules=list(layers), fan_in_fan_out=transposed
+        )
+        with zero.sharded_like(model, backbone), seeded(seed, name):
+            peft.inject_adapter_in_model(config, backbone)
+    # peft freezes everything else, the added rows included.
+    for parameter, wanted in trained.items():
+        parameter.requires_grad_(wanted)
+
+
+def plain_name(name: str) -> str:
+    """What a weight was called before peft wrapped its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def merge_recipe(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """For each adapted layer, what `merged` needs to know."""
+    adapted = ((name, layer) for name, layer in model.named_modules() if hasattr(layer, "lora_A"))
+    return {name: {"scale": layer.scaling["default"], "transposed": layer.fan_in_fan_out} for name, layer in adapted}
+
+
+def merged(files: WeightFiles, recipe: dict[str, dict[str, Any]]) -> WeightFiles:
+    """The same weights with the adapters added in, in fp32, as each is read."""
+
+    def read(name: str) -> Tensor:
+        layer = name.removesuffix(".weight")
+        if layer not in recipe:
+            return files.read(name)
+        change = recipe[layer]["scale"] * files.read(layer + _UP) @ files.read(layer + _DOWN)
+        return files.read(name).float() + (change.T if recipe[layer]["transposed"] else change)
+
+    kept = {name: path for name, path in files.file_of.items() if not name.endswith((_DOWN, _UP))}
+    return replace(files, file_of=kept, reader=read)

@@ -1,0 +1,133 @@
+"""A run on the hub: its checkpoint, its frozen weights, its config and its metrics."""
+
+import hashlib
+import json
+import logging
+import os
+import queue
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import yaml
+
+from m4.errors import first_line
+from m4.hub import download
+from m4.hub.client import HubUnavailable
+from m4.hub.models import model_card, push_model, wants_card
+from m4.hub.upload import Destination, files_in
+from m4.training.checkpoint import Checkpoint, list_checkpoints
+from m4.training.export import find_checkpoint, training_summary
+from m4.training.metrics import METRICS_FILE, read_lines
+from m4.training.settings import HubSettings
+from m4.training.tensor_store import MANIFEST
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BEFORE_RETRY = (2, 15, 60)
+MOST_WAITING = 2
+
+
+def push(source: Path, destination: Destination, tag: str | None = None) -> str:
+    """A saved model, a checkpoint, or a run's latest checkpoint. Returns the repository's full name."""
+    checkpoint = find_checkpoint(source)
+    if checkpoint is None:
+        return push_model(source, destination, tag=tag)
+    checkpoint.frozen.verify()
+    return push_checkpoint(checkpoint.store.folder, checkpoint.frozen.folder.parent, destination, tag)
+
+
+def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination, tag: str | None = None) -> str:
+    """The repository's head holds one checkpoint; the tags keep the earlier ones."""
+    step = int(checkpoint.name.removeprefix("step-"))
+    destination = replace(destination, repo=destination.create())
+    files, existing = files_in(checkpoint, f"checkpoints/{checkpoint.name}/"), destination.files()
+    manifest = (run_folder / "frozen" / MANIFEST).read_bytes()
+    has_frozen = existing.get(f"frozen/{MANIFEST}") == hashlib.sha1(b"blob %d\0" % len(manifest) + manifest).hexdigest()
+    if not has_frozen:
+        files |= files_in(run_folder / "frozen", "frozen/")
+    # Shell lines and where to push are this user's own business, and must not act for whoever pulls.
+    config = {k: v for k, v in yaml.safe_load((run_folder / "config.yaml").read_bytes()).items() if k not in ("slurm", "hub")}
+    files["config.yaml"] = yaml.safe_dump(config, sort_keys=False).encode()
+    lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
+    files[METRICS_FILE] = "".join(json.dumps(line) + "\n" for line in lines).encode()
+    if "config.json" not in existing and wants_card(destination, existing):
+        training = training_summary(run_folder, step)
+        files["README.md"] = model_card(run_folder / "frozen", destination.repo, is_checkpoint=True, training=training).encode()
+    replaced = ("checkpoints/",) if has_frozen else ("checkpoints/", "frozen/")
+    destination.commit(files, f"Step {step}", outdated=lambda name: name.startswith(replaced), tag=tag or checkpoint.name)
+    return destination.repo
+
+
+def pull(repo: str, out: Path, revision: str | None = None) -> str:
+    """A run is verified, and its config is pointed at where it now lies. Returns the commit's id."""
+
+    def finish(folder: Path) -> None:
+        for path in list_checkpoints(folder).values():
+            Checkpoint.open(path).frozen.verify()
+            config = yaml.safe_load((folder / "config.yaml").read_bytes())
+            config["train"]["output_dir"] = str(out.absolute())
+            config = {section: values for section, values in config.items() if section not in ("slurm", "hub")}
+            (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
+
+    return download.pull(repo, out, revision, finish)
+
+
+class BackgroundPusher:
+    """For the first rank. Whatever the hub does, training only gets warnings."""
+
+    def __init__(self, settings: HubSettings, run_folder: Path) -> None:
+        self._settings, self._folder = settings, run_folder
+        self._destination = Destination(str(settings.repo), settings.private)
+        self._jobs: queue.Queue[tuple[str, Callable[[], object], Path | None] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        shutil.rmtree(run_folder / ".pushing", ignore_errors=True)
+
+    def checkpoint_saved(self, checkpoint: Path, step: int, *, last: bool) -> None:
+        if not last and step % (self._settings.every or 1):
+            return
+        if not last and self._jobs.qsize() >= MOST_WAITING:
+            logger.warning("Not pushing step %d: earlier pushes are still under way.", step)
+            return
+        # Hard links keep the files while older checkpoints are deleted.
+        kept = self._folder / ".pushing" / checkpoint.name
+        try:
+            shutil.copytree(checkpoint, kept, copy_function=os.link)
+        except OSError:
+            self._add(f"step {step}", partial(push_checkpoint, checkpoint, self._folder, self._destination), None)
+        else:
+            self._add(f"step {step}", partial(push_checkpoint, kept, self._folder, self._destination), kept)
+
+    def model_saved(self, folder: Path) -> None:
+        self._add("the model", partial(push_model, folder, self._destination, tag="final"), None)
+
+    def wait(self, seconds: float | None) -> None:
+        if self._thread.is_alive():
+            self._jobs.put(None)
+            self._thread.join(seconds)
+        if self._thread.is_alive():
+            logger.warning("Leaving a push unfinished. `vloom push` can send the checkpoint later.")
+
+    def _add(self, what: str, job: Callable[[], object], scratch: Path | None) -> None:
+        self._jobs.put((what, job, scratch))
+        if not self._thread.is_alive():
+            self._thread.start()
+
+    def _work(self) -> None:
+        while entry := self._jobs.get():
+            what, job, scratch = entry
+            for pause in (*SECONDS_BEFORE_RETRY, None):
+                try:
+                    job()
+                    break
+                except Exception as error:
+                    if pause is None or not isinstance(error, HubUnavailable):
+                        logger.warning("Could not push %s: %s", what, first_line(error))
+                        break
+                    time.sleep(pause)
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
