@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A run finds the package here, even if .venv was made in another checkout.
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: quickstart test test-slurm lint docs
+.PHONY: quickstart test test-slurm lint bench docs
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,6 +26,13 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Choose cases or a device as in: make bench BENCH="decoding --device cuda"
+bench: .venv/installed data/manual data/stamps
+	$(BIN)/python -m benchmarks $(BENCH)
+
+data/%: | .venv/installed
+	$(BIN)/python examples/sample-data data $*
 
 # Rewrites the files that are generated from the source.
 docs: .venv/installed

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -12,6 +14,16 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt word, or nothing."""
     nearest = get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def extra(module: str, name: str) -> Any:
+    """Import a module that comes with one of this package's extras."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"This needs {module.partition('.')[0]}. In m4's folder, run: pip install '.[{name}]'"
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from m4.cli import data, export, generate, hub, plan, submit, train
+from m4.cli import chat, data, evaluate, export, generate, hub, plan, report, submit, train
 from m4.errors import UsageError
 
 app = typer.Typer(
@@ -16,8 +16,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train, generate.generate, submit.submit, plan.plan, export.export, hub.push, hub.pull):
+for command in (
+    train.train,
+    generate.generate,
+    submit.submit,
+    plan.plan,
+    export.export,
+    hub.push,
+    hub.pull,
+    report.report,
+    chat.chat,
+):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 app.add_typer(data.app, name="data")
 
 

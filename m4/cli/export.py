@@ -9,7 +9,9 @@ from m4.cli.options import Model
 def export(
     source: Model,
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
-    format: Annotated[Literal["vloom", "idefics", "idefics3"], typer.Option(help="idefics and idefics3 load without m4.")] = "vloom",
+    format: Annotated[
+        Literal["vloom", "idefics", "idefics3"], typer.Option(help="idefics and idefics3 load without m4.")
+    ] = "vloom",
 ) -> None:
     """Write a checkpoint or a model as a folder for from_pretrained."""
     from m4.training import export

@@ -10,7 +10,7 @@ from torch import Tensor
 from m4.data.encoding import DocumentEncoder
 from m4.data.packing import Row
 from m4.data.padding import padded_length
-from m4.data.settings import SourceSettings
+from m4.data.settings import DataSettings, SourceSettings
 from m4.models.loss import IGNORE_INDEX
 
 
@@ -29,14 +29,25 @@ class Batch:
 @dataclass(frozen=True)
 class Collator:
     encoder: DocumentEncoder
+    settings: DataSettings
     sources: list[SourceSettings]
     # False for a model that cannot keep packed documents apart: each then gets a padded row of its own.
     packs: bool = True
+    # True where attention costs no more in one long row, which needs no padding.
+    joins_rows: bool = False
 
     def __call__(self, rows: list[Row]) -> Batch:
         """No rows give one of padding, for a rank that has to keep step with the others."""
+        settings = self.settings
         lines = [row.segments for row in rows] if self.packs else [[s] for row in rows for s in row.segments]
-        settings, lengths = self.encoder.settings, [sum(len(segment.ids) for segment in line) for line in lines]
+        if (
+            lines
+            and self.joins_rows
+            and settings.packing
+            and not (settings.pad_to_length or settings.pad_to_multiple_of)
+        ):
+            lines = [[segment for line in lines for segment in line]]
+        lengths = [sum(len(segment.ids) for segment in line) for line in lines]
         length = padded_length(max([2, *lengths]), settings.pad_to_length, settings.pad_to_multiple_of)
         ids = torch.full((max(1, len(lines)), length), self.encoder.pad_id)
         labels, sources = torch.full_like(ids, IGNORE_INDEX), torch.full_like(ids, -1)

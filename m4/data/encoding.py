@@ -6,14 +6,15 @@ import numpy as np
 
 from m4.data.cutting import Tokens, cut, join, whole_turns
 from m4.data.document import BadRecord, Document, Picture, Text, Turn
-from m4.data.settings import DataSettings
+from m4.data.settings import EncodingSettings
 from m4.processing import chat
+from m4.processing.images import load_image
 from m4.processing.processor import VLOOMProcessor
 from m4.processing.spans import Span, SpanTokenizer
 
 
 class DocumentEncoder:
-    def __init__(self, processor: VLOOMProcessor, settings: DataSettings) -> None:
+    def __init__(self, processor: VLOOMProcessor, settings: EncodingSettings) -> None:
         self.settings = settings
         self.processor = processor
         self.images = processor.image_processor
@@ -36,12 +37,13 @@ class DocumentEncoder:
         return pieces
 
     def whole(self, document: Document) -> Tokens:
-        """The document however long it is."""
+        """The document however long it is. One with nothing learned is a prompt, and is left open."""
         return join(self._runs(document))
 
     def pixels(self, picture: Picture) -> np.ndarray:
         """(views, 3, size, size) bytes."""
-        return self.images.fit(picture.load(self.settings.max_pixels)).numpy()
+        enough = self.images.smallest_edge if self.settings.fast_jpeg else None
+        return self.images.fit(load_image(picture.content(), self.settings.max_pixels, enough)).numpy()
 
     def _spans(self, document: Document) -> list[Span | None]:
         """None stands for a picture."""
@@ -56,15 +58,15 @@ class DocumentEncoder:
         if document.is_chat:
             return chat.chat_spans(self.processor, self.tokenize, parts)
         spans = [part for part in parts if not isinstance(part, str)]
-        ending = Span(
-            self.processor.tokenizer.eos_token or "", markup=True, learned=any(s and s.learned for s in spans)
-        )
-        return [Span(self.processor.start, markup=True), *spans, ending]
+        if any(span and span.learned for span in spans):
+            spans.append(Span(self.processor.tokenizer.eos_token or "", markup=True, learned=True))
+        return [Span(self.processor.start, markup=True), *spans]
 
     def _runs(self, document: Document) -> list[Tokens]:
         """The text between pictures, and each picture with both of its boundaries."""
         limits = self.settings
-        spans, pictures, remaining = [], {}, iter(document.pictures)
+        spans: list[Span] = []
+        pictures, remaining = {}, iter(document.pictures)
         for span in self._spans(document):
             if span is None:
                 picture = pictures[len(spans)] = next(remaining)

@@ -1,6 +1,7 @@
 """A lane makes one row of every step. Lanes are dealt to whatever ranks and workers exist, so those change nothing."""
 
 from dataclasses import astuple
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -10,21 +11,11 @@ from m4.data.dataset import Dataset, Shard, Skip
 from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address, Stream
 from m4.data.packing import Packer, Piece, Row
-from m4.errors import UsageError, first_line
+from m4.data.settings import DataSettings
+from m4.errors import UsageError
 
 Cursor = dict[str, Any]
 MAX_SKIPS_FOR_A_ROW = 2000
-
-
-def read_pieces(encoder: DocumentEncoder, source: int, address: Address, shard: Shard, row: Row) -> list[Piece]:
-    """A record's pieces; a bad record has none, and is noted in `row`."""
-    try:
-        pieces = encoder.pieces(shard.read(address.record).in_epoch(address.epoch))
-    except UsageError as error:
-        row.skips.append(Skip(shard.origin(address.record), first_line(error)))
-        return []
-    origin = shard.origin(address.record)
-    return [Piece(tokens, source, address, origin, number) for number, tokens in enumerate(pieces)]
 
 
 def describe_skips(skips: list[Skip]) -> str:
@@ -41,7 +32,8 @@ class Lane:
         lanes: int,
         cursor: Cursor | None,
     ) -> None:
-        self.encoder, self.seed = encoder, (seed, index)
+        assert isinstance(encoder.settings, DataSettings)
+        self.seed = seed, index
         weights = np.cumsum([source.weight for source in encoder.settings.train])
         self.shares = weights / weights[-1]
         self.draws: int = cursor["draws"] if cursor else 0
@@ -52,7 +44,7 @@ class Lane:
         self.packer = Packer(encoder, self._draw)
         for (source, *place), entries in groupby(cursor["pending"] if cursor else [], key=lambda entry: entry[:-1]):
             address, numbers = Address(*place), [entry[-1] for entry in entries]
-            pieces = read_pieces(encoder, source, address, datasets[source].shard(address.shard), Row())
+            pieces = self._read(source, address, datasets[source].shard(address.shard), Row())
             self.packer.pending += [piece for piece in pieces if piece.number in numbers]
 
     @property
@@ -71,4 +63,9 @@ class Lane:
         if len(self.streams) > 1:
             source = int(np.searchsorted(self.shares, np.random.default_rng([*self.seed, self.draws]).random()))
         self.draws += 1
-        return read_pieces(self.encoder, source, *next(self.streams[source]), row)
+        return self._read(source, *next(self.streams[source]), row)
+
+    def _read(self, source: int, address: Address, shard: Shard, row: Row) -> list[Piece]:
+        return self.packer.pieces(
+            partial(shard.read, address.record), source, address, shard.origin(address.record), row
+        )

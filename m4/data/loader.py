@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from m4.data.dataset import Dataset
 from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Cursor, Lane, read_pieces
+from m4.data.lane import Cursor, Lane
 from m4.data.order import Address, shuffled
-from m4.data.packing import Packer, Piece, Row
+from m4.data.packing import Row
 from m4.errors import UsageError
 
 # For each lane, its row and its cursor after that row.
@@ -94,19 +93,3 @@ def sample_records(dataset: Dataset, count: int, seed: int = 0) -> Iterator[Addr
         count -= len(chosen)
         if not count:
             return
-
-
-def validation_rows(datasets: list[Dataset], encoder: DocumentEncoder, rank: int, world_size: int) -> Iterator[Row]:
-    """This rank's share of the validation documents, once."""
-    limit = encoder.settings.validation_documents
-    everything = ((source, address) for source, data in enumerate(datasets) for address in sample_records(data, limit))
-    mine = islice(everything, rank, None, world_size)
-
-    def draw(row: Row) -> list[Piece] | None:
-        for source, address in mine:
-            return read_pieces(encoder, source, address, datasets[source].shard(address.shard), row)
-        return None
-
-    packer = Packer(encoder, draw)
-    while (row := packer.next_row()).segments or row.skips:
-        yield row

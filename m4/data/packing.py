@@ -7,6 +7,7 @@ import numpy as np
 
 from m4.data.cutting import Tokens
 from m4.data.dataset import Skip
+from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address
 from m4.errors import UsageError, first_line
@@ -62,6 +63,15 @@ class Packer:
         """`draw` gives the next document's pieces, none if it skipped one, and None when there are no more."""
         self.encoder, self.draw = encoder, draw
         self.pending: list[Piece] = []
+
+    def pieces(self, read: Callable[[], Document], source: int, address: Address, origin: str, row: Row) -> list[Piece]:
+        """A record's pieces; a bad record has none, and is noted in `row`."""
+        try:
+            pieces = self.encoder.pieces(read().in_epoch(address.epoch))
+        except UsageError as error:
+            row.skips.append(Skip(origin, first_line(error)))
+            return []
+        return [Piece(tokens, source, address, origin, number) for number, tokens in enumerate(pieces)]
 
     def next_row(self) -> Row:
         row, room = Row(), self.encoder.settings.seq_len

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import fsspec
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from m4.errors import UsageError, some_of
 
@@ -101,7 +101,7 @@ def expand(pattern: str) -> list[Place]:
         return [whole]
     try:
         alternatives = list(braceexpand(whole.url))
-    except UnbalancedBracesError:
+    except ValueError:
         return []
     places, absent = [], []
     for alternative in alternatives:

@@ -72,17 +72,22 @@ class Limits(Settings):
     """So is a document with more pictures."""
 
 
-class DataSettings(Limits):
+class EncodingSettings(Limits):
+    seq_len: int = Field(default=1024, ge=2)
+    """Tokens in a row."""
+    packing: bool = True
+    """Fill rows with several documents. Without it a row is one document."""
+    fast_jpeg: bool = True
+    """Decode a large JPEG at 1/2, 1/4 or 1/8 of its size, if that is still enough. Pixels change by a level or two."""
+
+
+class DataSettings(EncodingSettings):
     train: Sources = Field(min_length=1)
     """The sources to train on."""
     validation: Sources = []
     """The sources on which the validation loss is taken."""
     validation_documents: PositiveInt = 1000
     """How many documents of each validation source are used, at most."""
-    seq_len: int = Field(1024, ge=2)
-    """Tokens in a row."""
-    packing: bool = True
-    """Fill rows with several documents. Without it a row is one document."""
     pad_to_multiple_of: PositiveInt | None = None
     """A micro-batch is padded to its longest row, and then to a multiple of this."""
     pad_to_length: int | None = Field(None, ge=2)

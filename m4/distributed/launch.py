@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -64,7 +65,7 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
     starts_group = not dist.is_initialized() and (even_alone or not alone)
     if starts_group:
         on_gpu = device.type == "cuda"
-        meeting = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
+        meeting: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
         dist.init_process_group(
             "nccl" if on_gpu else "gloo", timeout=timeout, device_id=device if on_gpu else None, **meeting
         )

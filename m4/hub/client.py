@@ -36,7 +36,13 @@ def talking_about(repo: str, revision: str | None = None) -> Iterator[None]:
     except errors.RepositoryNotFoundError as error:
         hint = "" if get_token() else f" If it is private, you need a token. {_LOG_IN}"
         raise UsageError(f"The hub has no repository {repo} that you can see.{hint}") from error
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, httpx2.HTTPError, ConnectionError, RuntimeError) as error:
+    except (
+        errors.HfHubHTTPError,
+        errors.LocalEntryNotFoundError,
+        httpx2.HTTPError,
+        ConnectionError,
+        RuntimeError,
+    ) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403):
             raise UsageError(f"The hub refused your token for {repo} ({status}). {_LOG_IN}") from error

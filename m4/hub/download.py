@@ -44,4 +44,6 @@ def _check_replaceable(out: Path) -> None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if not (out / RECEIPT).is_file() or json.loads((out / RECEIPT).read_bytes())["files"] != _state_of(out):
-        raise UsageError(f"{out} holds files that did not come from a pull, or have changed since. Choose another folder.")
+        raise UsageError(
+            f"{out} holds files that did not come from a pull, or have changed since. Choose another folder."
+        )

@@ -78,7 +78,9 @@ def push_model(folder: Path, destination: Destination, message: str | None = Non
     def outdated(name: str) -> bool:
         return has_weights and bool(re.fullmatch(r"model.*\.safetensors(\.index\.json)?", name))
 
-    destination.commit(files, message or f"Upload {'model' if has_weights else 'processor'}", outdated=outdated, tag=tag)
+    destination.commit(
+        files, message or f"Upload {'model' if has_weights else 'processor'}", outdated=outdated, tag=tag
+    )
     return destination.repo
 
 

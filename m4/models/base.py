@@ -14,10 +14,10 @@ from transformers.modeling_utils import local_torch_dtype
 
 from m4.distributed import ranks, zero
 from m4.errors import UsageError, some_of
+from m4.hub.models import push_saved
 from m4.models import arguments, initialization, vision
 from m4.models.config import VLOOMConfig
 from m4.models.decoupled import DecoupledEmbedding, DecoupledLinear
-from m4.hub.models import push_saved
 from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.pretrained_language import load_language_model
 from m4.models.resolve import forget_backbones

@@ -22,6 +22,10 @@ class Pictures:
     features: Tensor
     keys_values: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    def __deepcopy__(self, _: Any) -> "Pictures":
+        """Copies of a KV cache share their pictures, which never change."""
+        return self
+
 
 class Tiles:
     """Neighbouring tokens that see the same picture, in groups of one size.

@@ -72,7 +72,9 @@ class DecoupledEmbedding(nn.Embedding):
         self.weight.requires_grad_(not frozen)
 
     def forward(self, input: Tensor) -> Tensor:
-        check_token_ids(input, self.num_embeddings + self.num_additional_embeddings)
+        # On a GPU the check would stall the host; there the lookup's own assertion is left to fail.
+        if input.device.type == "cpu":
+            check_token_ids(input, self.num_embeddings + self.num_additional_embeddings)
         if not self.num_additional_embeddings:
             return super().forward(input)
         # Both tables are read for every id: shapes and module calls then never depend on the data.
@@ -147,6 +149,6 @@ def _decoupled_class(stock: type) -> type:
 
 def decouple(module: Any, additional_rows: int) -> None:
     """Turn a stock embedding or head into a decoupled one in place, keeping its weights, ties and shards."""
-    module.__class__ = _decoupled_class(type(module))
+    module.__class__ = _decoupled_class(module.__class__)
     module.set_additional_rows(additional_rows)
     module.partially_freeze = not module.weight.requires_grad

@@ -39,7 +39,9 @@ def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:
 
 
 def _vocabulary_modules(model: PreTrainedModel) -> list[nn.Module]:
-    modules = [module for module in model.modules() if isinstance(module, DecoupledEmbedding | DecoupledLinear)]
+    modules: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, DecoupledEmbedding | DecoupledLinear)
+    ]
     try:
         return modules + [module for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module]
     except (NotImplementedError, AttributeError):

@@ -126,7 +126,12 @@ def _resolve_tiles(config: VLOOMConfig) -> None:
     settings, tiles = config.image_settings, config.max_tiles_per_side
     assert settings
     if settings["resize"] != "tiles":
-        settings |= {"resize": "tiles", "longest_edge": settings["size"], "crop_fraction": 1.0, "interpolation": "lanczos"}
+        settings |= {
+            "resize": "tiles",
+            "longest_edge": settings["size"],
+            "crop_fraction": 1.0,
+            "interpolation": "lanczos",
+        }
     # An imported model keeps its own longest edge, unless another number of tiles is asked for.
     if tiles > 1 and -(-settings["longest_edge"] // settings["size"]) != tiles:
         settings["longest_edge"] = tiles * settings["size"]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from m4.distributed import zero
 from m4.errors import UsageError, first_line
+from m4.models.attention import BY_DOCUMENT
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,22 @@ class LanguageTraits:
     isolates_documents: bool
     # None unless the logits are this transform of the head applied to the decoder's output.
     logit_transform: LogitTransform | None
+    # Attention in a packed row costs what its documents would cost apart.
+    attends_by_document: bool = False
 
 
 def measure_traits(model: PreTrainedModel) -> LanguageTraits:
-    """Runs the model on a few tokens; when it is sharded every rank must call this."""
+    """Runs the model on a few tokens, and switches it to attention by document where that gives the same.
+
+    When it is sharded every rank must call this.
+    """
     size = model.get_input_embeddings().num_embeddings
     ids = (torch.arange(9, device=_device(model)) * 7 + 5).remainder(size).unsqueeze(0)
     try:
         with probing(model):
-            return LanguageTraits(_isolates_documents(model, ids), _logit_transform(model, ids[:, :2]))
+            isolates = _isolates_documents(model, ids)
+            by_document = isolates and _switch_to_attention_by_document(model, ids)
+            return LanguageTraits(isolates, _logit_transform(model, ids[:, :2]), by_document)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise UsageError(f"{model.config.model_type} models cannot be composed: {first_line(error)}") from error
 
@@ -75,6 +83,22 @@ def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
 
     # A mixture of experts batches tokens differently in the two rows, so rounding may differ.
     return influence([0, 1, 2, 0, 1, 2]) < 1e-3 * influence([0, 1, 2, 3, 4, 5])
+
+
+def _switch_to_attention_by_document(model: PreTrainedModel, ids: Tensor) -> bool:
+    stock = model.config._attn_implementation
+    if stock not in BY_DOCUMENT or not model._supports_attention_backend:
+        # Flash and flex attention skip what lies between documents by themselves.
+        return stock in BY_DOCUMENT.values() or "flash" in stock or "flex" in stock
+    inputs = {"input_ids": ids, "position_ids": ids.new_tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]), "use_cache": False}
+    expected = model(**inputs).logits
+    model.config._attn_implementation = BY_DOCUMENT[stock]
+    with suppress(AttributeError, TypeError):
+        if torch.allclose(model(**inputs).logits, expected, atol=1e-5):
+            return True
+    # Its code needs the mask as a tensor.
+    model.config._attn_implementation = stock
+    return False
 
 
 def _logit_transform(model: PreTrainedModel, ids: Tensor) -> LogitTransform | None:

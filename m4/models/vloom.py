@@ -113,6 +113,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         cache: Cache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        vision_features: Tensor | None = None,
         pictures: Pictures | None = None,
         picture_index: Tensor | None = None,
         **kwargs: Any,
@@ -120,8 +121,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         """`pixel_values` are the batch's pictures in the order of their `<image>` tokens, without padding.
 
         Position ids that restart mark the documents packed into a row. The loss is the sum over labels, times their
-        `loss_weights`, divided by `num_items_in_batch` (default: their number). `pictures` and `picture_index` are
-        `generate`'s.
+        `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the
+        encoder's outputs, may stand in for `pixel_values`. `pictures` and `picture_index` are `generate`'s.
         """
         check_token_ids(input_ids, self.config.text_config.vocab_size)
         cache = kwargs.pop("past_key_values", cache)
@@ -141,7 +142,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             use_cache = False
 
         if picture_index is None:
-            pictures, picture_index = self.place_pictures(input_ids, pixel_values, real, starts, cache)
+            pictures, picture_index = self.place_pictures(input_ids, pixel_values, real, starts, cache, vision_features)
         inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "use_cache": use_cache, **kwargs}
         inputs |= self._fused_inputs(input_ids, pictures, picture_index)
         if cache is not None:
@@ -161,19 +162,29 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         return VLOOMOutput(**result, **{name: output.get(name) for name in ("cache", "hidden_states", "attentions")})
 
     def place_pictures(
-        self, input_ids: Tensor, pixel_values: Tensor | None, real: Tensor, starts: Tensor, cache: Cache | None = None
+        self,
+        input_ids: Tensor,
+        pixel_values: Tensor | None,
+        real: Tensor,
+        starts: Tensor,
+        cache: Cache | None = None,
+        vision_features: Tensor | None = None,
     ) -> tuple[Pictures | None, Tensor]:
         """Encode the pictures, and say for each token which picture it sees, or which vector replaces it."""
         is_image = (input_ids == self.config.image_token_id) & real
         if pixel_values is not None and pixel_values.ndim == 5:
             pixel_values = layout.without_padding_pictures(pixel_values, is_image, self.config.image_seq_len)
-        count = 0 if pixel_values is None else len(pixel_values)
+        count = next((len(given) for given in (vision_features, pixel_values) if given is not None), 0)
         layout.check_picture_count(is_image, count, self.config.image_seq_len)
         if not count and (zero.has_shards(self.vision_model) or (self.training and ranks.world_size() > 1)):
             # Ranks must make the same calls and get the same gradients. No token sees this picture.
             size = self.config.image_settings["size"]
             pixel_values, count = torch.zeros(1, 3, size, size, device=input_ids.device), 1
-        pictures = Pictures(self.encode_images(pixel_values)) if pixel_values is not None and count else None
+        pictures = None
+        if vision_features is not None and len(vision_features):
+            pictures = Pictures(self.connector(vision_features))
+        elif pixel_values is not None and count:
+            pictures = Pictures(self.encode_images(pixel_values))
         if self.config.fusion == "inline":
             return pictures, layout.inline_slots(is_image)
 
@@ -254,7 +265,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
 
     def weights_are_ready(self) -> None:
         """Try the language model now, while every rank is here, and refuse one that cannot work."""
-        vars(self)["traits"] = measure_traits(self.language_model)
+        self.traits = measure_traits(self.language_model)
         if self.config.fusion == "cross_attention":
             view, ids = View(None, None), torch.zeros(1, 2, dtype=torch.long, device=self.device)
             with probing(self):

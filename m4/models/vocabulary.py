@@ -140,5 +140,5 @@ def _record_added_tokens(config: VLOOMConfig, tokenizer: PreTrainedTokenizerBase
             f"The model has {IMAGE} at id {config.image_token_id} and this tokenizer does not. Add your tokens to "
             "VLOOMProcessor.for_model(model).tokenizer."
         )
-    added = tokenizer.convert_ids_to_tokens(list(range(config.num_pretrained_tokens, len(tokenizer))))
+    added = tokenizer.convert_ids_to_tokens(list(range(config.num_pretrained_tokens or 0, len(tokenizer))))
     config.added_tokens = [token for token in added if token not in markup_tokens(config)]

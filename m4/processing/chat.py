@@ -60,7 +60,8 @@ def multimodal_template(tokenizer: PreTrainedTokenizerBase, prepend_bos: bool) -
 def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[str | Span | None]) -> list[Span | None]:
     """A chat as its template writes it, with the answers and their stop tokens learned.
 
-    Among `parts` a string opens that role's turn; there and in the result, None is a picture.
+    Among `parts` a string opens that role's turn; there and in the result, None is a picture. An empty last turn
+    of the assistant asks for an answer.
     """
     messages: list[dict[str, Any]] = []
     learned: dict[int, dict[str, Any]] = {}
@@ -77,8 +78,9 @@ def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[str | S
         # Inside any white space, which the template may trim.
         body = last["text"].rstrip()
         last["text"] = body + _END + last["text"][len(body) :]
+    is_open = messages[-1] == {"role": "assistant", "content": []}
     try:
-        rendered = processor.apply_chat_template(messages, tokenize=False)
+        rendered = processor.apply_chat_template(messages[: -1 if is_open else None], add_generation_prompt=is_open)
     except (TemplateError, TypeError) as error:
         raise UsageError(f"The chat template refuses it: {first_line(error)}") from error
     *answered, rest = rendered.split(_END)

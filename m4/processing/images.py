@@ -1,6 +1,7 @@
 """From a picture in any mode to the pixels that an encoder wants."""
 
 import io
+import math
 import os
 import struct
 import warnings
@@ -25,9 +26,14 @@ MAX_PIXELS = 100_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
 
 
-def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """An upright RGB picture, with anything transparent laid on white."""
+def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS, enough: int | None = None) -> Image.Image:
+    """An upright RGB picture, with anything transparent laid on white.
+
+    A JPEG file may come out smaller, but with edges of at least `enough` pixels.
+    """
     with _opened(source, max_pixels) as image:
+        if enough and image is not source:
+            image.draft(None, (enough, enough))
         return _upright_rgb(image)
 
 
@@ -70,7 +76,9 @@ def _opened(source: ImageInput, max_pixels: int) -> Iterator[Image.Image]:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these to 255 instead of scaling them.
         values = np.asarray(image, dtype=np.float32)
@@ -91,6 +99,11 @@ class ImageProcessor:
         pixels = torch.cat([self.fit(load_image(image)) for image in listed])
         return BatchFeature({"pixel_values": self.normalize(pixels)}, tensor_type=return_tensors)
 
+    @property
+    def smallest_edge(self) -> int | None:
+        """Below this a picture would have to be enlarged. None for tiles, whose number follows from the true size."""
+        return None if self.settings.resize == "tiles" else math.ceil(self.settings.size / self.settings.crop_fraction)
+
     def grid(self, size: tuple[int, int]) -> tuple[int, int]:
         """The rows and columns of tiles for a picture of this width and height; (0, 0) if it stays whole."""
         return tiles.grid(size, self.settings) if self.settings.resize == "tiles" else (0, 0)
@@ -98,7 +111,7 @@ class ImageProcessor:
     def fit(self, image: Image.Image) -> Tensor:
         """An RGB picture as (views, 3, size, size) bytes: any tiles, then the whole."""
         views = tiles.views(image, self.settings) if self.settings.resize == "tiles" else [self._square(image)]
-        return torch.from_numpy(np.stack(views)).permute(0, 3, 1, 2)
+        return torch.from_numpy(np.stack([np.asarray(view) for view in views])).permute(0, 3, 1, 2)
 
     def _square(self, image: Image.Image) -> Image.Image:
         size, mode = self.settings.size, self.settings.resize

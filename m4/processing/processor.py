@@ -9,9 +9,9 @@ import torch
 from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from m4.errors import UsageError
+from m4.hub.models import push_saved
 from m4.models import tokens
 from m4.models.config import FORMAT_VERSION, VLOOMConfig
-from m4.hub.models import push_saved
 from m4.models.idefics.reading import foreign_format, imported_config
 from m4.models.resolve import resolve
 from m4.models.sources import PINS, Source, take_hub_options
@@ -53,10 +53,14 @@ class VLOOMProcessor(ProcessorMixin):
         markup = tokens.markup_tokens(config)
         if tokenizer is not None:
             tokenizer = deepcopy(tokenizer)
-        elif config.name_or_path and (tokenizer := tokens.load_tokenizer(saved := Source(config.name_or_path, hub_options))):
+        elif config.name_or_path and (
+            tokenizer := tokens.load_tokenizer(saved := Source(config.name_or_path, hub_options))
+        ):
             # Some early Idefics3 models spell out what others have a token for.
             markup = markup if tokens.IMAGE not in tokenizer.get_added_vocab() else ()
-            tokenizer.chat_template = (saved.json("chat_template.json") or {}).get("chat_template", tokenizer.chat_template)
+            tokenizer.chat_template = (saved.json("chat_template.json") or {}).get(
+                "chat_template", tokenizer.chat_template
+            )
         if tokenizer is None:
             source = tokens.tokenizer_source(config, {k: v for k, v in hub_options.items() if k not in PINS})
             tokenizer = tokens.load_tokenizer(source)

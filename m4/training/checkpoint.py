@@ -125,7 +125,12 @@ def save_checkpoint(
 ) -> None:
     def describe(folder: Path) -> None:
         frozen = Store.open(run_folder / "frozen").identity
-        state = {"frozen": frozen, "identity": identity, "adapters": lora.merge_recipe(model), "progress": asdict(progress)}
+        state = {
+            "frozen": frozen,
+            "identity": identity,
+            "adapters": lora.merge_recipe(model),
+            "progress": asdict(progress),
+        }
         (folder / STATE_FILE).write_text(json.dumps(state))
 
     def prune() -> None:

@@ -39,7 +39,8 @@ class Display:
             self._last_line = time.monotonic()
             self._console.print(f"step {step}/{self._steps}  {text}")
         if "val_loss" in metrics:
-            self._console.print(f"step {step}/{self._steps}  validation loss {_number(metrics['val_loss'])}")
+            gap = f", {metrics['val_blind_gap']:+.4f} with the wrong pictures" if "val_blind_gap" in metrics else ""
+            self._console.print(f"step {step}/{self._steps}  validation loss {_number(metrics['val_loss'])}{gap}")
 
 
 def _number(loss: float | None) -> str:

@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 
 from m4 import files
 from m4.errors import UsageError
+from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.vloom import VLOOMForCausalLM
 from m4.models.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
 from m4.processing.processor import VLOOMProcessor
-from m4.training.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
-from m4.hub.models import TRAINING_FILE, public_name
 from m4.processing.stock import write_stock_folder
+from m4.training.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
 from m4.training.config_file import load_run
-from m4.training.metrics import METRICS_FILE, read_lines
+from m4.training.logs import METRICS_FILE, read_lines
 from m4.training.tensor_store import FILE_BYTES
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, weights: WeightFiles | 
             groups, size = [*groups, []], 0
         groups[-1].append(name)
         size, total = size + nbytes, total + nbytes
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         filename = SINGLE_FILE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
         save_file({name: weights.read(name) for name in group}, partial / filename, {"format": "pt"})
@@ -124,11 +124,16 @@ def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
     run = load_run(run_folder / "config.yaml")
     lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
     latest = {key: line[key] for line in lines for key in ("loss", "val_loss", "val_blind_gap") if line.get(key)}
-    settings = run.train.model_dump(include={"global_batch_size", "lr", "schedule", "weight_decay", "precision", "seed"})
+    settings = run.train.model_dump(
+        include={"global_batch_size", "lr", "schedule", "weight_decay", "precision", "seed"}
+    )
     return {
-        "data": [{"name": source.name or public_name(source.path), "weight": source.weight} for source in run.data.train],
+        "data": [
+            {"name": source.name or public_name(source.path), "weight": source.weight} for source in run.data.train
+        ],
         "settings": {"seq_len": run.data.seq_len, **settings},
-        "metrics": {"steps": step, "tokens": sum(line["tokens"] for line in lines)} | {k: round(v, 4) for k, v in latest.items()},
+        "metrics": {"steps": step, "tokens": sum(line["tokens"] for line in lines)}
+        | {k: round(v, 4) for k, v in latest.items()},
     }
 
 

@@ -32,7 +32,9 @@ def add_lora(model: VLOOMForCausalLM, settings: LoraSettings, seed: int) -> None
             if not settings.modules or path.endswith(tuple(settings.modules))
         }
         if not layers:
-            raise UsageError(f"model.lora.modules: the {name} model has no linear layer named as in {settings.modules}.")
+            raise UsageError(
+                f"model.lora.modules: the {name} model has no linear layer named as in {settings.modules}."
+            )
         transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
         config = peft.LoraConfig(
             r=settings.rank, lora_alpha=settings.alpha, target_modules=list(layers), fan_in_fan_out=transposed

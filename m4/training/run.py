@@ -12,6 +12,7 @@ from m4.data.collate import Collator
 from m4.data.encoding import DocumentEncoder
 from m4.data.readers import open_sources
 from m4.distributed import launch, ranks, zero
+from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
 from m4.models.weights import load_weights
 from m4.processing.processor import VLOOMProcessor
@@ -22,13 +23,14 @@ from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
 from m4.training.export import export_checkpoint, model_from_checkpoint
-from m4.errors import UsageError
 from m4.training.lora import add_lora
 from m4.training.optimizer import trainable
-from m4.training.sharing import BackgroundPusher
 from m4.training.settings import RunSettings
-from m4.training.start import dtype_for, first_model
+from m4.training.sharing import BackgroundPusher
+from m4.training.speed import compile_layers
+from m4.training.start import dtype_for, first_model, loading_options
 from m4.training.stopping import FINISHED, StopRequests
+from m4.training.trackers import check_trackers
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -79,12 +81,13 @@ def _assemble(
     run: RunSettings, device: torch.device, dtype: torch.dtype, zero_config: dict[str, Any] | None
 ) -> Trainer:
     # The data first: a wrong path should not wait for a large model to load.
+    check_trackers(run)
     datasets, validation = open_sources(run.data)
     identity = ranks.on_main(lambda: run_folder.run_identity(run, datasets))
     checkpoint = run_folder.starting_point(run, identity)
     if checkpoint:
         logger.info("Resuming from step %d.", checkpoint.progress.step)
-        model = model_from_checkpoint(checkpoint, merge_adapters=False, dtype=dtype)
+        model = model_from_checkpoint(checkpoint, merge_adapters=False, **loading_options(run, dtype))
         processor, progress = VLOOMProcessor.for_model(model), checkpoint.progress
         identity = checkpoint.identity | {
             key: value for key, value in identity.items() if key not in checkpoint.identity
@@ -98,7 +101,8 @@ def _assemble(
     if not trainable(model):
         raise UsageError("Every part of the model is frozen, so there is nothing to train.")
     progress.rollback = run_folder.rollback_of(run)
-    collate = Collator(DocumentEncoder(processor, run.data), run.data.train, model.traits.isolates_documents)
+    encoder, traits = DocumentEncoder(processor, run.data), model.traits
+    collate = Collator(encoder, run.data, run.data.train, traits.isolates_documents, traits.attends_by_document)
     _announce(model, run)
 
     ranks.on_main(lambda: run_folder.prepare(run, progress.step))
@@ -106,6 +110,8 @@ def _assemble(
         save_frozen(Path(run.train.output_dir), model, processor)
     if run.train.activation_checkpointing:
         model.activation_checkpointing_enable()
+    if run.train.compile:
+        compile_layers(model)
     model.train()
     engine: Engine = (
         ZeroEngine(model, run.train, zero_config) if zero_config else ReplicatedEngine(model, run.train, device, dtype)

@@ -60,6 +60,17 @@ class TrainSettings(Settings):
     activation_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass."""
 
+    attn_implementation: str | None = None
+    """Of the language model, as in `flash_attention_2` or `flex_attention`. Default: SDPA, a document at a time."""
+    compile: bool = False
+    """Run the language model's norms and MLPs through `torch.compile`. Not under ZeRO-3."""
+    feature_cache: Location | None = None
+    """A folder in which to keep a frozen encoder's outputs, for later epochs and runs."""
+    feature_cache_gb: PositiveFloat = 50
+    """The most that it may hold."""
+    profile_steps: list[PositiveInt] = []
+    """Steps to profile into `profile/`."""
+
     lr: NonNegativeFloat = 1e-4
     """Peak learning rate of every part that has none of its own."""
     connector_lr: NonNegativeFloat | None = None
@@ -93,6 +104,12 @@ class TrainSettings(Settings):
 
     validate_every: PositiveInt | None = None
     """Steps between validations. Default: `save_every`. The last step always has one."""
+    validation_samples: NonNegativeInt = 4
+    """Pictures that are captioned at each validation, for the report."""
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go."""
+    tracker_project: str = "vloom"
+    """The project on Weights & Biases."""
     save_every: NonNegativeInt = 1000
     """Steps between checkpoints. The last step, and a stop, always have one."""
     keep_checkpoints: PositiveInt = 3
@@ -123,6 +140,8 @@ class TrainSettings(Settings):
             raise ValueError("offload_optimizer and deepspeed need zero_stage 1, 2 or 3.")
         if self.offload_parameters and self.zero_stage != 3:
             raise ValueError("offload_parameters needs zero_stage 3.")
+        if self.compile and self.zero_stage == 3:
+            raise ValueError("compile does not work with zero_stage 3.")
         if any(first > last for first, last in self.skip_batches):
             raise ValueError("Each range in skip_batches must be [first, last], with first no later than last.")
         return self
@@ -141,7 +160,7 @@ class SlurmSettings(Settings):
     """Default: 8 for each GPU."""
     memory: str | None = None
     """For each node, as in `500G`."""
-    time: str | None = Field(None, pattern=r"^\d+(-\d+)?(:\d+){0,2}$")
+    time: str | None = Field(default=None, pattern=r"^\d+(-\d+)?(:\d+){0,2}$")
     """The limit of one job, as in `24:00:00`."""
     partition: str | None = None
     """Default: the cluster's."""

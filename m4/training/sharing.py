@@ -22,7 +22,7 @@ from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
 from m4.training.checkpoint import Checkpoint, list_checkpoints
 from m4.training.export import find_checkpoint, training_summary
-from m4.training.metrics import METRICS_FILE, read_lines
+from m4.training.logs import METRICS_FILE, read_lines
 from m4.training.settings import HubSettings
 from m4.training.tensor_store import MANIFEST
 
@@ -51,15 +51,21 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
     if not has_frozen:
         files |= files_in(run_folder / "frozen", "frozen/")
     # Shell lines and where to push are this user's own business, and must not act for whoever pulls.
-    config = {k: v for k, v in yaml.safe_load((run_folder / "config.yaml").read_bytes()).items() if k not in ("slurm", "hub")}
+    config = {
+        k: v for k, v in yaml.safe_load((run_folder / "config.yaml").read_bytes()).items() if k not in ("slurm", "hub")
+    }
     files["config.yaml"] = yaml.safe_dump(config, sort_keys=False).encode()
     lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
     files[METRICS_FILE] = "".join(json.dumps(line) + "\n" for line in lines).encode()
     if "config.json" not in existing and wants_card(destination, existing):
         training = training_summary(run_folder, step)
-        files["README.md"] = model_card(run_folder / "frozen", destination.repo, is_checkpoint=True, training=training).encode()
+        files["README.md"] = model_card(
+            run_folder / "frozen", destination.repo, is_checkpoint=True, training=training
+        ).encode()
     replaced = ("checkpoints/",) if has_frozen else ("checkpoints/", "frozen/")
-    destination.commit(files, f"Step {step}", outdated=lambda name: name.startswith(replaced), tag=tag or checkpoint.name)
+    destination.commit(
+        files, f"Step {step}", outdated=lambda name: name.startswith(replaced), tag=tag or checkpoint.name
+    )
     return destination.repo
 
 

@@ -24,6 +24,15 @@ def dtype_for(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
+def loading_options(run: RunSettings, dtype: torch.dtype) -> dict[str, Any]:
+    attention = run.train.attn_implementation
+    return {
+        "dtype": dtype,
+        "seq_len": run.data.seq_len,
+        "attn_implementation": attention and {"text_config": attention},
+    }
+
+
 def weightless_model(run: RunSettings) -> VLOOMForCausalLM:
     """The run's model on the meta device, for its shapes and its processor."""
     source, settings = run.model.pretrained, run.model.chosen()
@@ -44,7 +53,7 @@ def weightless_model(run: RunSettings) -> VLOOMForCausalLM:
 def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:
     torch.manual_seed(run.train.seed)
     settings: dict[str, Any] = run.model.chosen()
-    options = {"dtype": dtype, "seq_len": run.data.seq_len}
+    options = loading_options(run, dtype)
     if run.model.pretrained is None:
         model = VLOOMForCausalLM.from_pretrained_models(**settings, **options)
         return model, VLOOMProcessor.for_model(model)

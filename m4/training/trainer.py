@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,30 +10,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from m4.data.collate import Collator
+from m4.data.collate import Batch, Collator
 from m4.data.dataset import Dataset
 from m4.data.lane import describe_skips
 from m4.data.loader import Lanes, Loader
 from m4.data.packing import Row
 from m4.data.settings import source_names
-from m4.distributed import ranks
+from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.checkpoint import Progress, checkpoint_path, save_checkpoint
 from m4.training.display import Display
 from m4.training.engines import Engine
-from m4.training.metrics import RunLog
+from m4.training.feature_cache import open_cache
+from m4.training.logs import RunLog
 from m4.training.optimizer import lr_factor
 from m4.training.settings import RunSettings
 from m4.training.sharing import BackgroundPusher
+from m4.training.speed import FlopCounter, matmul_flops, profiled
+from m4.training.start import dtype_for
 from m4.training.stopping import FINISHED, STOPPED, StopRequests
 from m4.training.tally import Tally, losses_by_source, mean, over_ranks
-from m4.training.validation import validation_pass
+from m4.training.trackers import Trackers
+from m4.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 # The share of bad records is not judged on fewer than this many.
 FEWEST_RECORDS_JUDGED = 20
+STEPS_BETWEEN_GATES = 10
 
 
 @dataclass
@@ -51,6 +56,11 @@ class Trainer:
     def __post_init__(self) -> None:
         self.folder = Path(self.run.train.output_dir)
         self.log = RunLog(self.folder, self.progress.step) if ranks.is_main() else None
+        collate = replace(self.collate, sources=self.run.data.validation)
+        self.validator = Validator(self.run, self.model, self.engine, self.device, collate, self.validation)
+        self.cache = open_cache(self.model, self.run.train)
+        self.flops = FlopCounter(self.model)
+        self.ceiling = sum(ranks.gather(matmul_flops(self.device, dtype_for(self.run.train.precision, self.device))))
 
     def train(self, stop: StopRequests, pusher: BackgroundPusher | None = None) -> str:
         """Run to the last step or a stop, save, and say which it was."""
@@ -58,13 +68,19 @@ class Trainer:
         with ExitStack() as stack:
             loader = stack.enter_context(closing(self._loader()))
             display = stack.enter_context(Display(progress.step, settings.steps)) if ranks.is_main() else None
+            trackers = stack.enter_context(closing(Trackers(self.run, progress.step))) if ranks.is_main() else None
             while progress.step < settings.steps:
-                metrics = self._step(loader)
+                upcoming = progress.step + 1
+                with profiled(self.folder, upcoming) if upcoming in settings.profile_steps else nullcontext():
+                    metrics = self._step(loader)
                 last = progress.step == settings.steps
+                if self.model.cross_attention and (last or progress.step % STEPS_BETWEEN_GATES == 1):
+                    metrics["gates"] = self._gates()
                 if self.validation and (last or _due(progress.step, settings.validate_every or settings.save_every)):
                     metrics |= self._validate()
-                if self.log and display:
+                if self.log and display and trackers:
                     self.log.add_step(metrics)
+                    trackers.log(metrics)
                     display.show(metrics)
                 self._check_health()
                 requests = set(ranks.gather(stop.pending(look_for_file=ranks.is_main()))) - {None}
@@ -109,7 +125,7 @@ class Trainer:
         # Each source's cross-entropy, then the objective.
         sums = torch.zeros(sources + 1, dtype=torch.float64, device=self.device)
         for batch in batches:
-            output = self.engine.accumulate(batch.on(self.device) | shared, last=batch is batches[-1])
+            output = self.engine.accumulate(self._inputs(batch) | shared, last=batch is batches[-1])
             sums[:-1] += losses_by_source(output.token_losses, batch.sources, sources)
             sums[-1] += output.loss.detach()
         factor = lr_factor(settings, progress.step)
@@ -118,7 +134,10 @@ class Trainer:
         progress.nonfinite_in_a_row = 0 if norm is not None else progress.nonfinite_in_a_row + 1
 
         positions = sum(batch.sources.numel() for batch in batches)
-        *losses, objective, positions = np.sum(ranks.gather([*sums.tolist(), positions]), axis=0)
+        hits = self.cache.take_hits() if self.cache else 0
+        *losses, objective, positions, hits = np.sum(ranks.gather([*sums.tolist(), positions, hits]), axis=0)
+        tokens, pictures, seconds = tally.total("tokens"), tally.total("images"), time.perf_counter() - started
+        flops = self.flops.count(tokens, tally.total("learned_tokens"), pictures, pictures - hits)
         return {
             "step": progress.step,
             **tally.report(np.array(losses), source_names(self.run.data.train)),
@@ -126,9 +145,28 @@ class Trainer:
             "lr": settings.lr * factor,
             "grad_norm": norm,
             "batch": progress.batches,
-            "padding_share": float(1 - tally.total("tokens") / positions),
+            "padding_share": float(1 - tokens / positions),
             "data_seconds": waited,
-            "seconds": time.perf_counter() - started,
+            "seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "mfu": float(flops / seconds / self.ceiling),
+        }
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        if self.cache is None or "pixel_values" not in batch.inputs:
+            return batch.on(self.device)
+        with self.engine.autocast():
+            features = self.cache.features(batch.inputs.pop("pixel_values"), self.device)
+        return batch.on(self.device) | {"vision_features": features}
+
+    def _gates(self) -> dict[str, dict[str, float]]:
+        """How far open each block's two gates are, by the layer that it stands before."""
+        return {
+            str(index * self.model.config.cross_layer_interval): {
+                name: float(zero.read(alpha).float().tanh().abs().mean())
+                for name, alpha in (("attention", block.alpha_cross_attn), ("mlp", block.alpha_dense))
+            }
+            for index, block in enumerate(self.model.cross_attention)
         }
 
     def _note_records(self, tally: Tally) -> None:
@@ -146,14 +184,12 @@ class Trainer:
 
     def _validate(self) -> dict[str, Any]:
         self.model.eval()
-        collate = replace(self.collate, sources=self.run.data.validation)
-        report, tally = validation_pass(
-            self.engine, self.validation, collate, self.run.train.micro_batch_size, self.device
-        )
+        (metrics, skips), samples = self.validator.validate(), self.validator.samples()
         self.model.train()
         if self.log:
-            self.log.add_skips(self.progress.step, tally.skips)
-        return {"val_loss": report["loss"], "val_sources": report["sources"]}
+            self.log.add_skips(self.progress.step, skips)
+            self.log.add_samples(self.progress.step, samples)
+        return metrics
 
     def _check_health(self) -> None:
         bad, step = self.progress.nonfinite_in_a_row, self.progress.step

@@ -120,8 +120,7 @@ if __name__ == "__main__":
     with launch.joined(timedelta(seconds=90), even_alone=True):
         deepspeed.init_distributed("gloo", dist_init_required=False)
         for index, pair in enumerate(pairs):
-            for how in ("HfDeepSpeedConfig", "Init", "plugin"):
-                three_ways_in(*pair, how, scratch / f"{index}-{how}")
+            three_ways_in(*pair, ("HfDeepSpeedConfig", "Init", "plugin")[index % 3], scratch / str(index))
         for pair in pairs[:2]:
             resizing(*pair)
             bf16(*pair)

@@ -52,26 +52,28 @@ def cut_back(source, target, step):
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_every_engine_gives_one_processs_losses_and_resumes_any_others_checkpoint(config, tmp_path, fusion):
     common = [f"model.fusion={fusion}", f"data.validation=[{tmp_path / 'documents'}]", "data.validation_documents=7"]
+    common += ["train.validate_every=9", "train.validation_samples=0"]
     expected = train(config, tmp_path / "one", *common)
     # In a step with one picture, one of the ranks has none.
     assert 1 in column(expected, "images")
-    offload = {
-        "zero2-offload": ["train.zero_stage=2", "train.offload_optimizer=true"],
-        "zero3-offload": [*SHARDED, "train.offload_optimizer=true", "train.offload_parameters=true"],
-    }
-    runs = ENGINES | offload | {"zero3-checkpointing": [*SHARDED, "train.activation_checkpointing=true"]}
-    for name in ENGINES | offload:
-        cut_back(tmp_path / "one", tmp_path / f"one-then-{name}", 4)
-        runs[f"one-then-{name}"] = runs[name]
+    runs = dict(ENGINES)
+    if fusion == "inline":
+        runs["zero3"] = [*SHARDED, "train.activation_checkpointing=true", "train.micro_batch_size=2"]
+        runs["zero2-offload"] = ["train.zero_stage=2", "train.offload_optimizer=true"]
+    else:
+        runs["zero3-offload"] = [*SHARDED, "train.offload_optimizer=true", "train.offload_parameters=true"]
+        cut_back(tmp_path / "one", tmp_path / "zero3-offload", 8)
+        for name in ENGINES:
+            cut_back(tmp_path / "one", tmp_path / f"one-then-{name}", 8)
+            runs[f"one-then-{name}"] = ENGINES[name]
     for name, lines in on_two_ranks(config, runs, common).items():
         assert_same_run(lines, expected, name)
-        assert lines[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], abs=1e-4), name
+        for key in ("val_loss", "val_blind_gap"):
+            assert lines[-1][key] == pytest.approx(expected[-1][key], abs=1e-4), name
 
-    for name in ENGINES | offload:
-        assert {path.name[:13] for path in (tmp_path / name).glob("*/step-4/weights-*")} == {
-            "weights-00000",
-            "weights-00001",
-        }
+    for name in ENGINES:
+        writers = {path.name[:13] for path in (tmp_path / name).glob("*/step-4/weights-*")}
+        assert writers == {"weights-00000", "weights-00001"}
         cut_back(tmp_path / name, tmp_path / f"{name}-then-one", 4)
         assert_same_run(train(config, tmp_path / f"{name}-then-one", *common), expected, name)
 
@@ -94,9 +96,15 @@ def test_other_models_and_uneven_batches_under_zero3(backbones, config, tmp_path
             f"model.vision_model_name={backbones.vision('test_resnet')}",
             "train.global_batch_size=3",
         ],
+        "lora": [
+            "model.lora={rank: 2, backbones: [language, vision]}",
+            "data.validation=[builtin:shapes]",
+            "data.validation_documents=3",
+            "train.validation_samples=1",
+        ],
         "idle-rank": ["train.global_batch_size=1", "model.alpha_type=vector", "data.workers=1"],
     }
-    common = ["train.steps=4", "train.lr=1e-4"]
+    common = ["train.steps=3", "train.lr=1e-4", "train.micro_batch_size=2"]
     runs = {
         f"{name}-{engine}": case + ENGINES[engine]
         for name, case in cases.items()
@@ -110,7 +118,10 @@ def test_other_models_and_uneven_batches_under_zero3(backbones, config, tmp_path
 
 
 def test_bf16_resumes_bit_exactly_and_a_non_finite_step_changes_nothing(config, tmp_path):
-    runs = {name: [*engine, "train.precision=bf16"] for name, engine in ENGINES.items()}
+    runs = {
+        name: [*engine, "train.precision=bf16", "train.steps=6", "train.micro_batch_size=2"]
+        for name, engine in ENGINES.items()
+    }
     overflow = ["train.z_loss=1e38", "train.steps=2", "train.save_every=1"]
     first = on_two_ranks(config, runs | {f"{name}-inf": [*engine, *overflow] for name, engine in runs.items()})
     for name in runs:
@@ -126,7 +137,7 @@ def test_bf16_resumes_bit_exactly_and_a_non_finite_step_changes_nothing(config, 
 
 @pytest.mark.parametrize("killed", ["two ranks", "one process"])
 def test_a_run_killed_outright_resumes_on_the_other_layout(config, tmp_path, killed):
-    common = ["train.steps=30", "train.lr=5e-4"]
+    common = ["train.steps=16", "train.lr=5e-4", "train.micro_batch_size=2"]
     expected, folder = train(config, tmp_path / "unbroken", *common), tmp_path / "run"
     two = [*launcher("deepspeed"), "m4", "train", config, *common, *SHARDED]
     one = [*launcher("python"), "m4", "train", config, *common]

@@ -61,7 +61,11 @@ class Handler(BaseHTTPRequestHandler):
                     raise Refusal(fault)
             status, content = 200, self.route(request)
         except Refusal as refusal:
-            status, content, self.extra = refusal.status, {"error": refusal.code}, self.extra | {"X-Error-Code": refusal.code}
+            status, content, self.extra = (
+                refusal.status,
+                {"error": refusal.code},
+                self.extra | {"X-Error-Code": refusal.code},
+            )
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for name, value in (self.extra | {"Content-Length": len(content)}).items():
@@ -118,7 +122,9 @@ class Handler(BaseHTTPRequestHandler):
     def batch(self, name):
         # Every object is asked for, so that a test sees all that a push sends.
         objects = json.loads(self.body)["objects"]
-        return {"objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/objects/{o['oid']}"}}} for o in objects]}
+        return {
+            "objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/objects/{o['oid']}"}}} for o in objects]
+        }
 
     def store(self, oid):
         self.server.objects[oid] = self.body
@@ -156,8 +162,15 @@ class Handler(BaseHTTPRequestHandler):
         return {"id": name, "sha": repo.resolve(revision), "private": repo.private, "siblings": siblings}
 
     def tree(self, name, revision, folder):
-        files = {path: content for path, content in self.repo(name).files(revision).items() if f"/{path}".startswith(folder or "")}
-        return [{"type": "file", "path": path, "size": len(content), "oid": git_id(content)} for path, content in files.items()]
+        files = {
+            path: content
+            for path, content in self.repo(name).files(revision).items()
+            if f"/{path}".startswith(folder or "")
+        }
+        return [
+            {"type": "file", "path": path, "size": len(content), "oid": git_id(content)}
+            for path, content in files.items()
+        ]
 
     def file(self, name, revision, path):
         repo = self.repo(name)

@@ -49,7 +49,9 @@ def test_model_and_processor_round_trip_by_revision(hub, backbones):
     assert (hub.repos["me/model"].private, hub.repos["me/open"].private) == (True, False)
 
 
-def test_the_card_names_backbones_data_and_results_and_its_snippet_runs(hub, backbones, config, tmp_path, monkeypatch, capsys):
+def test_the_card_names_backbones_data_and_results_and_its_snippet_runs(
+    hub, backbones, config, tmp_path, monkeypatch, capsys
+):
     assert vloom("push", backbones.language(), "me/lm", "--public") == 0
     lines = train(config, tmp_path / "run", "model.language_model_name=me/lm")
     assert vloom("push", tmp_path / "run/final", "model") == 0
@@ -72,7 +74,9 @@ def test_the_card_names_backbones_data_and_results_and_its_snippet_runs(hub, bac
 
 def test_a_run_pushed_while_training_is_pulled_and_resumed_with_the_same_losses(hub, config, tmp_path, capsys):
     hub.faults["POST .*/commit/"] = [503]
-    expected = train(config, tmp_path / "run", "hub.repo=me/run", "train.keep_checkpoints=1", "slurm.setup=[my own line]")
+    expected = train(
+        config, tmp_path / "run", "hub.repo=me/run", "train.keep_checkpoints=1", "slurm.setup=[my own line]"
+    )
     repo = hub.repos["me/run"]
     assert repo.private and repo.refs.keys() == {"main", "step-4", "step-8", "step-10", "final"}
     assert {name.split("/")[1] for name in repo.files() if name.startswith("checkpoints/")} == {"step-10"}
@@ -126,7 +130,9 @@ def test_a_failed_pull_over_an_older_copy_is_an_error(hub, backbones, tmp_path, 
     assert VLOOMForCausalLM.from_pretrained(tmp_path / "copy").config.fusion == "inline"
 
 
-def test_no_token_no_repository_and_no_revision_are_one_line_each(hub, backbones, config, tmp_path, monkeypatch, capsys):
+def test_no_token_no_repository_and_no_revision_are_one_line_each(
+    hub, backbones, config, tmp_path, monkeypatch, capsys
+):
     def complaint(*words):
         capsys.readouterr()
         assert vloom(*words) == 1

@@ -30,14 +30,28 @@ def save_idefics(folder, **changes):
     tokens.add_tokens(tokenizer, (tokens.BOUNDARY, tokens.IMAGE), ())
     tokenizer.pad_token, tokenizer.padding_side = "<s>", "left"
     perceiver = {"resampler_n_latents": 3, "resampler_depth": 2, "resampler_n_heads": 2, "resampler_head_dim": 8}
-    settings = SHAPE | {"num_hidden_layers": 4, "intermediate_size": 48, "cross_layer_interval": 2, "use_resampler": True}
+    settings = SHAPE | {
+        "num_hidden_layers": 4,
+        "intermediate_size": 48,
+        "cross_layer_interval": 2,
+        "use_resampler": True,
+    }
     config = hf.IdeficsConfig(
         **settings | changes,
-        **{"vocab_size": TOKENS, "additional_vocab_size": 2, "bos_token_id": 0, "eos_token_id": 1, "alpha_initializer": "ones"},
+        **{
+            "vocab_size": TOKENS,
+            "additional_vocab_size": 2,
+            "bos_token_id": 0,
+            "eos_token_id": 1,
+            "alpha_initializer": "ones",
+        },
         vision_config={key: value for key, value in TOWER.items() if key != "hidden_size"} | {"embed_dim": 24},
         perceiver_config=perceiver | {"qk_layer_norms_perceiver": changes.get("qk_layer_norms", False)},
     )
-    parts = shaken(hf.IdeficsForVisionText2Text(config)), hf.IdeficsProcessor(hf.IdeficsImageProcessor(image_size=16), tokenizer)
+    parts = (
+        shaken(hf.IdeficsForVisionText2Text(config)),
+        hf.IdeficsProcessor(hf.IdeficsImageProcessor(image_size=16), tokenizer),
+    )
     for part in parts:
         part.save_pretrained(folder)
     return parts
@@ -49,7 +63,13 @@ def save_idefics3(folder, kind="Idefics3"):
     tokens.add_tokens(tokenizer, (*tokens.MARKUP, "<end_of_utterance>"), ())
     tokenizer.pad_token, tokenizer.padding_side = "</s>", "left"
     text = GATED | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 1, "initializer_range": 0.2}
-    settings = {"text_config": text, "vision_config": TOWER, "scale_factor": 2, "image_token_id": TOKENS + 1, "pad_token_id": 1}
+    settings = {
+        "text_config": text,
+        "vision_config": TOWER,
+        "scale_factor": 2,
+        "image_token_id": TOKENS + 1,
+        "pad_token_id": 1,
+    }
     model = shaken(getattr(hf, f"{kind}ForConditionalGeneration")(getattr(hf, f"{kind}Config")(**settings)))
     images = hf.Idefics3ImageProcessor(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
     parts = model, hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE)
@@ -72,23 +92,34 @@ def assert_same_logits(ours, stock, batch):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"qk_layer_norms": True, "alpha_type": "vector", "tie_word_embeddings": True}, {"use_resampler": False}]
+    "changes",
+    [{}, {"qk_layer_norms": True, "alpha_type": "vector", "tie_word_embeddings": True}, {"use_resampler": False}],
 )
 def test_idefics_in_and_out_again(tmp_path, changes):
     stock, stock_processor = save_idefics(tmp_path / "in", **changes)
     ours = VLOOMForCausalLM.from_pretrained(tmp_path / "in")
-    batch, own = stock_processor(text=ROWS, padding=True, return_tensors="pt"), our_batch(VLOOMProcessor.from_pretrained(tmp_path / "in"))
+    batch, own = (
+        stock_processor(text=ROWS, padding=True, return_tensors="pt"),
+        our_batch(VLOOMProcessor.from_pretrained(tmp_path / "in")),
+    )
     assert torch.equal(own.input_ids, batch.input_ids)
     assert_close(own.pixel_values[:3], batch.pixel_values[0], atol=0.04, rtol=0)
     assert_same_logits(ours, stock, batch)
     assert torch.equal(ours.generate(**batch, max_new_tokens=5), stock.generate(**batch, max_new_tokens=5))
 
     assert vloom("export", tmp_path / "in", tmp_path / "out", "--format", "idefics") == 0
-    assert_close(hf.IdeficsForVisionText2Text.from_pretrained(tmp_path / "out").state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert_close(
+        hf.IdeficsForVisionText2Text.from_pretrained(tmp_path / "out").state_dict(), stock.state_dict(), rtol=0, atol=0
+    )
 
 
 def test_a_composed_model_with_grouped_queries_goes_out_as_idefics(backbones, tmp_path):
-    settings = {"cross_layer_interval": 3, "hide_image_after_eos": True, "resize_token_embeddings_multiple": 32, "image_size": 24}
+    settings = {
+        "cross_layer_interval": 3,
+        "hide_image_after_eos": True,
+        "resize_token_embeddings_multiple": 32,
+        "image_size": 24,
+    }
     model, processor = backbones.compose(kind="clip", **settings)
     for part in (shaken(model), processor):
         part.save_pretrained(tmp_path / "ours")
@@ -106,7 +137,9 @@ def test_idefics3_comes_in_with_the_same_ids_pixels_logits_and_text(tmp_path, ki
     processor = VLOOMProcessor.for_model(ours)
     for sizes in ([(40, 13)], [(9, 70), (64, 64)]):
         inputs = {"text": "A" + "<image>" * len(sizes) + " photo", "images": [picture(1, size) for size in sizes]}
-        own, batch = (each(**inputs, do_image_splitting=split, return_tensors="pt") for each in (processor, stock_processor))
+        own, batch = (
+            each(**inputs, do_image_splitting=split, return_tensors="pt") for each in (processor, stock_processor)
+        )
         assert torch.equal(own.input_ids, batch.input_ids)
         assert_close(own.pixel_values, batch.pixel_values[0])
         assert_same_logits(ours, stock, batch)
@@ -119,7 +152,9 @@ def test_an_imported_model_trains_and_goes_out_again(config, tmp_path):
     lines = train(config, tmp_path / "run", model, "data.seq_len=96")
     assert column(lines)[-1] < column(lines)[0]
     assert vloom("export", tmp_path / "run", tmp_path / "out", "--format", "idefics3") == 0
-    messages = [{"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What?"}]}]
+    messages = [
+        {"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What?"}]}
+    ]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     own = VLOOMProcessor.from_pretrained(tmp_path / "run/final").apply_chat_template(messages, **options)
     batch = hf.AutoProcessor.from_pretrained(tmp_path / "out").apply_chat_template(messages, **options)
@@ -131,7 +166,9 @@ def test_an_imported_model_trains_and_goes_out_again(config, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_the_from_scratch_recipe_goes_out_as_idefics3(backbones, tmp_path, family):
-    model, processor = backbones.compose(family, "siglip", fusion="inline", max_tiles_per_side=2, pixel_shuffle_factor=2, image_size=32)
+    model, processor = backbones.compose(
+        family, "siglip", fusion="inline", max_tiles_per_side=2, pixel_shuffle_factor=2, image_size=32
+    )
     for part in (shaken(model), processor):
         part.save_pretrained(tmp_path / "ours")
     assert vloom("export", tmp_path / "ours", tmp_path / "out", "--format", "idefics3") == 0

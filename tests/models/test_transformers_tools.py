@@ -25,7 +25,9 @@ def test_auto_classes_and_the_pipeline(backbones, tmp_path, fusion):
     options = {"max_new_tokens": 4, "return_full_text": False}
     (answer,) = pipeline(picture(0), text="<image>A photo", **options)
     assert answer["generated_text"] == continuation(prompt(processor, "<image>A photo"))
-    messages = [{"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What?"}]}]
+    messages = [
+        {"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What?"}]}
+    ]
     assert processor.apply_chat_template(messages, add_generation_prompt=True) == "<s>User: <image>What?\nAssistant:"
     (answer,) = pipeline(text=messages, **options)
     assert answer["generated_text"] == continuation(prompt(processor, "User: <image>What?\nAssistant:"))
@@ -38,7 +40,15 @@ def test_under_trainer_accumulation_equals_one_large_batch(backbones, tmp_path):
         model, processor = backbones.compose()
 
         def collate(rows):
-            batch = dict(processor(text=[row["text"] for row in rows], images=[[picture(0)] * row["text"].count("<image>") for row in rows], padding=True, padding_side="right", return_tensors="pt"))
+            batch = dict(
+                processor(
+                    text=[row["text"] for row in rows],
+                    images=[[picture(0)] * row["text"].count("<image>") for row in rows],
+                    padding=True,
+                    padding_side="right",
+                    return_tensors="pt",
+                )
+            )
             return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
         arguments = hf.TrainingArguments(

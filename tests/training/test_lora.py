@@ -15,7 +15,10 @@ LORA = "model.lora={rank: 2, alpha: 6, backbones: [language, vision]}"
 
 @pytest.mark.parametrize(("family", "kind"), [("llama", "dinov2"), ("gpt2", "test_vit"), ("mixtral", "open_clip")])
 def test_adapters_train_resume_and_merge_to_what_peft_computes(backbones, config, tmp_path, family, kind):
-    names = [f"model.language_model_name={backbones.language(family)}", f"model.vision_model_name={backbones.vision(kind)}"]
+    names = [
+        f"model.language_model_name={backbones.language(family)}",
+        f"model.vision_model_name={backbones.vision(kind)}",
+    ]
     lines = train(config, tmp_path / "run", LORA, *names, "train.steps=5")
     cut_back(tmp_path / "run", tmp_path / "again", 4)
     assert column(train(config, tmp_path / "again", LORA, *names, "train.steps=5")) == column(lines)

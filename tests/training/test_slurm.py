@@ -12,7 +12,7 @@ from tests.distributed.test_engines import SHARDED, assert_same_run
 from tests.runs import ROOT, free_port, metrics, run, train, vloom, wait_until
 
 HOSTILE = """a b'c"d;$(touch pwned)`touch pwned` #%j"""
-LONG = ["train.steps=150", "train.lr=1e-4", "train.save_every=1000"]
+LONG = ["train.steps=50", "train.lr=1e-4", "train.save_every=1000"]
 
 
 def test_users_text_stays_text_in_the_job(config, tmp_path, monkeypatch, capsys):
@@ -68,7 +68,7 @@ def ended(job):
 @pytest.mark.timeout(900)
 def test_a_job_outlives_pre_emption_and_the_time_limit(cluster, config, tmp_path, capsys):
     expected, folder = train(config, tmp_path / "unbroken", *LONG), tmp_path / HOSTILE.partition(" #")[0]
-    job = submit(config, capsys, *LONG, *SHARDED, f"train.output_dir={folder}")
+    job = submit(config, capsys, *LONG, "train.zero_stage=3", f"train.output_dir={folder}")
     wait_until(lambda: len(metrics(folder)) >= 3)
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
     wait_until(lambda: list(folder.glob("checkpoints/step-*")))

@@ -71,7 +71,7 @@ class BundleTable(Table):
             ("image", filter(is_picture, names)),
             ("text", (n for n in names if n.lower().endswith(".txt"))),
         ):
-            first, *others = list(found) or [None]
+            first, *others = list(found) or [""]
             if others:
                 raise BadRecord(f"Both {first} and {others[0]} could be its {role}.")
             if first:

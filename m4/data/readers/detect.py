@@ -69,11 +69,11 @@ def kind_of(place: Place, options: Options) -> str:
 
 def wanted_split(folder: Place, names: list[str], options: Options) -> list[str]:
     """Of a folder that has `train/` and `test/`, or `train-0.parquet` and `test-0.parquet`, the wanted one's files."""
-    by_split = defaultdict(list)
+    by_split: dict[str, list[str]] = defaultdict(list)
     for name in names:
         match = _SPLIT.search(name)
-        by_split[match[1] if match else None].append(name)
-    shared = by_split.pop(None, [])
+        by_split[match[1] if match else ""].append(name)
+    shared = by_split.pop("", [])
     if len(by_split) < 2:
         return names
     return sorted(shared + [name for split in options.choose_splits(folder, by_split) for name in by_split[split]])

@@ -53,7 +53,7 @@ class JsonTable(Table):
         return lists[0] if len(whole) == len(lists) == 1 else [whole]
 
     def _karpathy(self, images: list[Record]) -> list[Record]:
-        by_split = defaultdict(list)
+        by_split: dict[Any, list[Record]] = defaultdict(list)
         for image in images:
             path = PurePosixPath(image.get("filepath", ""), image["filename"]).as_posix()
             by_split[image.get("split")] += [{"image": path, "text": s.get("raw")} for s in image["sentences"]]

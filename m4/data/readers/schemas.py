@@ -110,7 +110,7 @@ def llava(fields: Fields) -> Document:
     messages = []
     for message in _objects(fields.listed("conversations")):
         role, text = message.get("from", message.get("role")), _string(message.get("value", message.get("content")))
-        pieces = [text] if _ROLES.get(role, role) == "assistant" else text.split(IMAGE)
+        pieces = [text] if _ROLES.get(str(role), role) == "assistant" else text.split(IMAGE)
         content = [entry for piece in pieces for entry in ({"type": "image"}, {"type": "text", "text": piece})][1:]
         messages.append({"role": role, "content": content})
     return _chat(messages, fields, needs_placeholders=True)

@@ -63,7 +63,10 @@ def _check_fit(model: VLOOMForCausalLM, format: str) -> None:
     if format == "idefics" and text.model_type == "llama":
         depth = text.num_hidden_layers
         needs |= {
-            "cross_layer_interval": (config.cross_layer_interval, tuple(n for n in range(1, depth + 1) if not depth % n)),
+            "cross_layer_interval": (
+                config.cross_layer_interval,
+                tuple(n for n in range(1, depth + 1) if not depth % n),
+            ),
             "cross_attention_heads": (config.cross_attention_heads, (text.num_attention_heads,)),
             "cross_attention_intermediate_size": (config.cross_attention_intermediate_size, (text.intermediate_size,)),
             "cross_attention_norm_eps": (config.cross_attention_norm_eps, (text.rms_norm_eps,)),

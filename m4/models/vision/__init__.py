@@ -95,6 +95,9 @@ def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
     for module in encoder.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.to(dtype)
+        if isinstance(module, nn.MultiheadAttention):
+            # It reads its child's weights without calling it, so ZeRO-3 must gather them with its own.
+            vars(module)["_z3_leaf"] = True
         # Keeps the composed model's initialisation away.
         vars(module)["_is_hf_initialized"] = True
     return encoder

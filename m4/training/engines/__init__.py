@@ -1,6 +1,7 @@
 """What runs a model and its optimiser: accelerate, or DeepSpeed."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ STATE_KINDS = ("weights", *MOMENTS)
 
 class Engine(Protocol):
     """Every rank makes the same calls in the same order."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """For calling the model, or a part of it, directly."""
 
     def forward(self, **inputs: Any) -> Any:
         """Run the model without gradients."""

@@ -42,12 +42,12 @@ class ReplicatedEngine:
         create_moments(self.optimizer, list(self.parameters.values()), updates=0)
 
     def forward(self, **inputs: Any) -> Any:
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), self.autocast():
             return self.model(**inputs)
 
     def accumulate(self, inputs: dict[str, Any], last: bool) -> Any:
         with nullcontext() if last else self.accelerator.no_sync(self.model):
-            with self._autocast():
+            with self.autocast():
                 output = self.model(**inputs)
             # DDP averages over ranks.
             (guarded(output.loss) * ranks.world_size()).backward()
@@ -76,5 +76,5 @@ class ReplicatedEngine:
             for kind in ("weights", *MOMENTS):
                 self.read(parameter, kind).copy_(read(name, kind))
 
-    def _autocast(self) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

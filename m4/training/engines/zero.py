@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from m4.distributed import ranks, zero
-from m4.errors import UsageError
+from m4.errors import extra
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.engines import STATE_KINDS, guarded
 from m4.training.optimizer import create_moments, make_optimizer, trainable
@@ -24,12 +24,7 @@ MAX_BUCKET = 200_000_000
 @contextmanager
 def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
     """Inside, DeepSpeed shares our process group, and under stage 3 models are built sharded."""
-    try:
-        import deepspeed
-    except ImportError as error:
-        raise UsageError(
-            "train.zero_stage needs DeepSpeed. Install this package with its [deepspeed] extra."
-        ) from error
+    deepspeed = extra("deepspeed", "deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
     # On a CPU, this optional op would be compiled first, for minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -58,6 +53,9 @@ class ZeroEngine:
             model=model, optimizer=self.optimizer, config=config, dist_init_required=False
         )
         self._create_moments(updates=0)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def forward(self, **inputs: Any) -> Any:
         with torch.no_grad():

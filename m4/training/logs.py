@@ -1,18 +1,21 @@
-"""What a run writes down: `metrics.jsonl`, a line a step, and `skipped.jsonl`, a line a bad record."""
+"""What a run writes down: a line for each step, each bad record and each sample answer."""
 
 import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from m4 import files
-from m4.data.dataset import Skip
+
+if TYPE_CHECKING:
+    from m4.data.dataset import Skip
 
 logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
+SAMPLES_FILE = "samples.jsonl"
 SKIPS_TO_PRINT = 10
 SKIPS_TO_REMEMBER = 100_000
 
@@ -28,7 +31,7 @@ class RunLog:
 
     def __init__(self, folder: Path, step: int) -> None:
         self._folder = folder
-        for name in (METRICS_FILE, SKIPPED_FILE):
+        for name in (METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE):
             kept = [line for line in read_lines(folder / name) if line["step"] <= step]
             files.write_text(folder / name, "".join(json.dumps(line) + "\n" for line in kept))
         self._known = {line["origin"] for line in kept}
@@ -36,7 +39,11 @@ class RunLog:
     def add_step(self, metrics: dict[str, Any]) -> None:
         self._append(METRICS_FILE, metrics)
 
-    def add_skips(self, step: int, skips: list[Skip]) -> None:
+    def add_samples(self, step: int, samples: list[dict[str, str]]) -> None:
+        for sample in samples:
+            self._append(SAMPLES_FILE, {"step": step} | sample)
+
+    def add_skips(self, step: int, skips: list["Skip"]) -> None:
         """A record is named once, not in every epoch."""
         for skip in skips:
             if skip.origin in self._known:

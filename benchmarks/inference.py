@@ -1,0 +1,97 @@
+"""Decoding after pictures, ranking answers, and how a training row's cost grows."""
+
+import statistics
+from itertools import pairwise
+
+import torch
+import transformers as hf
+
+from benchmarks.shared import Setting, picture_mask
+from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.data.encoding import DocumentEncoder
+from m4.data.readers.shapes import COLOURS, SHAPES, Shapes
+from m4.data.settings import EncodingSettings
+from m4.evaluation.predictor import Predictor
+from m4.evaluation.samples import Sample, with_examples
+
+NEW_TOKENS = 48
+BOUNDARY, IMAGE = 49152, 49153
+
+
+def _ours(setting: Setting, latents: int) -> VLOOMForCausalLM:
+    return VLOOMForCausalLM.from_pretrained(setting.scratch / f"idefics-{latents}", dtype=setting.dtype).to(
+        setting.device
+    )
+
+
+def _document(pictures: int, length: int) -> torch.Tensor:
+    ids = torch.randint(10, 40000, (length,), generator=torch.Generator().manual_seed(0))
+    for start in range(0, length // pictures * pictures, length // pictures):
+        ids[start : start + 3] = torch.tensor([BOUNDARY, IMAGE, BOUNDARY])
+    return ids
+
+
+def _pixels(setting: Setting, count: int) -> torch.Tensor:
+    return torch.randn(count, 3, 224, 224, generator=torch.Generator().manual_seed(0)).to(setting.device, setting.dtype)
+
+
+def _decoding(setting: Setting, model, image_inputs) -> dict:
+    result = {}
+    for pictures in (1, 8):
+        ids, times = _document(pictures, 64)[None].to(setting.device), []
+
+        def note_time(generated, *_, times=times, **__):
+            times.append(setting.now())
+            return torch.zeros(1, dtype=torch.bool, device=generated.device)
+
+        options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "stopping_criteria": [note_time]}
+        output = model.generate(
+            ids, attention_mask=torch.ones_like(ids), **image_inputs(ids, _pixels(setting, pictures)), **options
+        )
+        result[f"speed_{pictures}"] = 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
+        result[f"tokens_{pictures}"] = output[0].tolist()
+    return result
+
+
+def decoding_ours(setting: Setting) -> dict:
+    return _decoding(setting, _ours(setting, 64), lambda _, pixels: {"pixel_values": pixels})
+
+
+def decoding_peer(setting: Setting) -> dict:
+    model = hf.IdeficsForVisionText2Text.from_pretrained(setting.scratch / "idefics-64", dtype=setting.dtype)
+
+    def image_inputs(ids, pixels):
+        return {"pixel_values": pixels[None], "image_attention_mask": picture_mask(ids, IMAGE, len(pixels))}
+
+    return _decoding(setting, model.to(setting.device), image_inputs)
+
+
+def ranking(setting: Setting) -> dict:
+    """Ten answers after a 4-shot prompt: from one cached prompt, and each by itself."""
+    model = _ours(setting, 32)
+    predictor = Predictor(model, DocumentEncoder(VLOOMProcessor.for_model(model), EncodingSettings()))
+    *shots, query = (Sample("", Shapes("builtin:shapes").read(index)) for index in range(5))
+    group = [with_examples(shots, query, f"A {colour} {shape}.") for colour in COLOURS for shape in SHAPES][:10]
+    ways = {
+        "shared": lambda: predictor.rank([group])[0],
+        "separate": lambda: [-predictor.losses([predictor.encoder.whole(document)])[0] for document in group],
+    }
+    result: dict = {name: [] for name in ways}
+    for name, way in [*ways.items()] * 3:
+        started = setting.now()
+        result[f"{name}_scores"] = way()
+        result[name].append(setting.now() - started)
+    return result
+
+
+def row(setting: Setting, length: int, pictures: int) -> dict:
+    """Forward and backward, with activation checkpointing, over a row of 512-token documents."""
+    model = _ours(setting, 32).train()
+    model.activation_checkpointing_enable()
+    documents = length // 512
+    ids = _document(pictures // documents, 512).repeat(documents)[None].to(setting.device)
+    positions, pixels = torch.arange(512, device=setting.device).repeat(documents)[None], _pixels(setting, pictures)
+    model(ids[:, 3:40], labels=ids[:, 3:40]).loss.backward()
+    started = setting.now()
+    model(ids, position_ids=positions, pixel_values=pixels, labels=ids).loss.backward()
+    return {"seconds": setting.now() - started, "peak_gib": setting.peak_gib()}

@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from m4.cli.options import Model
+
+
+def chat(
+    model: Model,
+    host: Annotated[str, typer.Option(help="Any other lets in everyone who can reach it.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 7860,
+) -> None:
+    """Talk to a model on a local page."""
+    from m4.data.encoding import DocumentEncoder
+    from m4.data.settings import EncodingSettings
+    from m4.evaluation.chat_page import chat_page
+    from m4.evaluation.predictor import Predictor
+    from m4.training.export import load_for_inference
+
+    loaded, processor = load_for_inference(model)
+    predictor = Predictor(loaded, DocumentEncoder(processor, EncodingSettings(fast_jpeg=False)))
+    chat_page(predictor, model).launch(server_name=host, server_port=port, share=False, ssr_mode=False)

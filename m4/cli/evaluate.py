@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from m4.cli.options import AsJson, Model
+from m4.cli.tables import print_table
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[str, typer.Argument(help="Any data source.")],
+    task: Annotated[Literal["caption", "vqa", "classify", "perplexity"], typer.Option(help="What to score.")],
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The source's settings.")
+    ] = None,
+    shots: Annotated[int, typer.Option(min=0, help="Examples before each query.")] = 0,
+    support: Annotated[str | None, typer.Option(help="The source of the examples. Default: the data.")] = None,
+    support_limit: Annotated[int, typer.Option(min=1, help="The most samples to take from it.")] = 2000,
+    select: Annotated[
+        Literal["random", "rices"], typer.Option(help="rices takes the most similar pictures.")
+    ] = "random",
+    prompt: Annotated[str | None, typer.Option(help="Ask this, through the chat template.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score a seeded choice of this many samples.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="It changes no score.")] = 8,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: 40 for caption, 16 for vqa.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the samples, the shots and the intervals.")] = 0,
+    out: Annotated[Path | None, typer.Option(help="Write the predictions to this JSONL file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model, with intervals, beside the same scores with the pictures swapped."""
+    from datetime import timedelta
+
+    from m4 import files
+    from m4.data.readers import open_dataset
+    from m4.distributed import launch, ranks
+    from m4.evaluation.evaluate import Evaluation
+    from m4.training.config_file import load_source
+    from m4.training.export import load_for_inference
+
+    source, limits = load_source(data, settings or [])
+    dataset = open_dataset(source, limits, "validation")
+    examples = open_dataset(source.model_copy(update={"path": support, "split": None}), limits) if support else None
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    evaluation = Evaluation(
+        task, shots, select == "rices", prompt, limit, support_limit, batch_size, max_new_tokens, seed
+    )
+    with launch.joined(timedelta(hours=2), even_alone=False):
+        report, predictions = evaluation.run(*load_for_inference(model), dataset, examples)
+        if not ranks.is_main():
+            return
+    if out:
+        files.write_text(out, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions))
+    if as_json:
+        print(json.dumps(report))
+        return
+    rows = [(name, *_cells(report, name, ""), *_cells(report, name, "blind_")) for name in report["metrics"]]
+    print_table((f"{task}, {report['samples']} samples", "score", "95% interval", "blind", "95% interval"), rows)
+
+
+def _cells(report: dict[str, Any], name: str, prefix: str) -> tuple[str, str]:
+    if name not in report[f"{prefix}metrics"]:
+        return "", ""
+    return f"{report[f'{prefix}metrics'][name]:.4f}", "{:.4f} to {:.4f}".format(*report[f"{prefix}intervals"][name])

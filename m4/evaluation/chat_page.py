@@ -1,0 +1,83 @@
+"""A page on which to talk to a model, with several pictures and turns."""
+
+import html
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import torch
+from transformers import TextIteratorStreamer
+
+from m4.data.document import Document, Part, Picture, Text, Turn
+from m4.errors import UsageError, extra
+from m4.evaluation.predictor import Predictor
+
+
+def conversation(history: list[dict[str, Any]], message: dict[str, Any], as_chat: bool) -> Document:
+    """Gradio's messages as a prompt. Without `as_chat`, only the last one's pictures and text, to be continued."""
+    content = [*({"file": {"path": path}} for path in message["files"]), {"text": message["text"]}]
+    parts: list[Part] = []
+    role = None
+    for turn in [*(history if as_chat else []), {"role": "user", "content": content}]:
+        if as_chat and turn["role"] != role:
+            parts.append(Turn(role := turn["role"]))
+        # Gradio lists a turn's text and files in any order; models expect the pictures first.
+        parts += [Picture(Path(entry["file"]["path"])) for entry in turn["content"] if "file" in entry]
+        parts += [Text(entry["text"], learned=False) for entry in turn["content"] if entry.get("text")]
+    return Document((*parts, Turn("assistant")) if as_chat else tuple(parts))
+
+
+def stream(predictor: Predictor, prompt: Document, max_new_tokens: int, temperature: float) -> Iterator[str]:
+    """The answer so far, again and again. Closing the iterator stops the model."""
+    streamer = TextIteratorStreamer(predictor.encoder.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    options = {"do_sample": True, "temperature": temperature} if temperature else {}
+    closed = Event()
+
+    def is_closed(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.full((len(ids),), closed.is_set(), device=ids.device)
+
+    with ThreadPoolExecutor(1) as thread:
+        work = thread.submit(
+            predictor.generate, [prompt], max_new_tokens, streamer=streamer, stopping_criteria=[is_closed], **options
+        )
+        work.add_done_callback(lambda done: done.exception() and streamer.end())
+        try:
+            answer = ""
+            for piece in streamer:
+                answer += piece
+                yield answer.lstrip()
+            work.result()
+        finally:
+            closed.set()
+
+
+def chat_page(predictor: Predictor, title: str) -> Any:
+    gradio = extra("gradio", "chat")
+
+    def respond(
+        message: dict[str, Any], history: list[Any], as_chat: bool, length: int, temperature: float
+    ) -> Iterator[str]:
+        try:
+            yield from stream(predictor, conversation(history, message, as_chat), int(length), temperature)
+        except UsageError as error:
+            raise gradio.Error(html.escape(str(error)), print_exception=False) from error
+
+    return gradio.ChatInterface(
+        respond,
+        multimodal=True,
+        title=html.escape(title),
+        chatbot=gradio.Chatbot(render_markdown=False, height="65vh", show_label=False),
+        textbox=gradio.MultimodalTextbox(
+            file_types=["image"], file_count="multiple", placeholder="Add pictures, and ask"
+        ),
+        additional_inputs=[
+            gradio.Checkbox(
+                True, label="Use the chat template", info="Turn it off for a model that only continues text."
+            ),
+            gradio.Slider(1, 1024, 256, step=1, label="Most new tokens"),
+            gradio.Slider(0, 2, 0, step=0.05, label="Temperature"),
+        ],
+        analytics_enabled=False,
+    )

@@ -1,0 +1,118 @@
+"""One evaluation: the samples dealt to the ranks, predicted with their own pictures and with others'."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from m4.data.blind import swap_pictures
+from m4.data.dataset import Dataset, Skip
+from m4.data.encoding import DocumentEncoder
+from m4.data.lane import describe_skips
+from m4.data.settings import EncodingSettings
+from m4.distributed import ranks
+from m4.errors import UsageError, first_line
+from m4.evaluation.predictor import Predictor
+from m4.evaluation.samples import Sample, read_samples
+from m4.evaluation.shots import Shots
+from m4.evaluation.tasks import TASKS, Prediction, Task
+from m4.models.vloom import VLOOMForCausalLM
+from m4.processing.processor import VLOOMProcessor
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    task: str
+    shots: int = 0
+    by_similarity: bool = False
+    prompt: str | None = None
+    limit: int | None = None
+    support_limit: int = 2000
+    batch_size: int = 8
+    max_new_tokens: int | None = None
+    seed: int = 0
+
+    def run(
+        self, model: VLOOMForCausalLM, processor: VLOOMProcessor, data: Dataset, support: Dataset | None = None
+    ) -> tuple[dict[str, Any], list[Prediction]]:
+        """The scores and each sample's prediction. Every rank calls this."""
+        positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
+        settings = EncodingSettings(seq_len=min(positions, 8192), fast_jpeg=False)
+        predictor = Predictor(model, DocumentEncoder(processor, settings))
+        everything, samples, skips = self._read(data, self.limit, predictor.encoder)
+        pool = self._read(support or data, self.support_limit, predictor.encoder)[1] if self.shots else []
+        if any(example.document.is_chat != samples[0].document.is_chat for example in pool):
+            raise UsageError("The data and the support set must both be chats or questions, or neither.")
+        task = TASKS[self.task](everything, self.max_new_tokens)
+        shots = Shots(pool, self.shots, self.by_similarity, predictor, self.seed)
+
+        predictions = self._predict(task, predictor, shots, samples, samples)
+        report: dict[str, Any] = {"task": self.task, "samples": len(samples), "shots": self.shots}
+        report |= self._scores(task, samples, predictions, "") | {"blind_metrics": {}, "blind_intervals": {}}
+        blind: list[Prediction] = [{}] * len(samples)
+        if swapped := swap_pictures([sample.document for sample in samples], self.seed):
+            others = [replace(sample, document=document) for sample, document in zip(samples, swapped, strict=True)]
+            blind = self._predict(task, predictor, shots, samples, others)
+            report |= self._scores(task, samples, blind, "blind_")
+        rows = [
+            {"origin": sample.origin, "answers": sample.answers, **own, **{f"blind_{k}": v for k, v in twin.items()}}
+            for sample, own, twin in zip(samples, predictions, blind, strict=True)
+        ]
+        return report | {"skipped": len(skips), "problems": [asdict(skip) for skip in skips]}, rows
+
+    def _read(
+        self, data: Dataset, limit: int | None, encoder: DocumentEncoder
+    ) -> tuple[list[Sample], list[Sample], list[Skip]]:
+        """What was read, the usable samples chosen from it, and the bad records."""
+
+        def problem(sample: Sample) -> Skip | None:
+            try:
+                for picture in sample.document.pictures:
+                    picture.load(encoder.settings.max_pixels)
+                encoder.pieces(sample.document)
+            except UsageError as error:
+                return Skip(sample.origin, first_line(error))
+            return None
+
+        everything, skips = read_samples(data, encoder.settings, limit, self.seed)
+        numbers = np.sort(np.random.default_rng(self.seed).permutation(len(everything))[:limit])
+        chosen = [everything[n] if self.prompt is None else everything[n].asked(self.prompt) for n in numbers]
+        with ThreadPoolExecutor() as threads:
+            mine = list(threads.map(problem, chosen[ranks.rank() :: ranks.world_size()]))
+        problems = _interleaved(ranks.gather(mine))
+        skips += filter(None, problems)
+        if all(problems):
+            raise UsageError(f"The data has no usable sample.{describe_skips(skips)}")
+        if skips:
+            logger.warning("%d records are skipped:%s", len(skips), describe_skips(skips))
+        return everything, [sample for sample, bad in zip(chosen, problems, strict=True) if not bad], skips
+
+    def _predict(
+        self, task: Task, predictor: Predictor, shots: Shots, originals: list[Sample], samples: list[Sample]
+    ) -> list[Prediction]:
+        def my_share() -> list[Prediction]:
+            numbers, found = range(ranks.rank(), len(samples), ranks.world_size()), []
+            for first in range(0, len(numbers), self.batch_size):
+                batch = numbers[first : first + self.batch_size]
+                queries = [(shots.choose(originals[n], samples[n], n), samples[n]) for n in batch]
+                for (examples, _), prediction in zip(queries, task.predict(predictor, queries), strict=True):
+                    found.append(prediction | ({"shots": [example.origin for example in examples]} if examples else {}))
+            return found
+
+        return _interleaved(ranks.on_each(my_share))
+
+    def _scores(self, task: Task, samples: list[Sample], predictions: list[Prediction], prefix: str) -> dict[str, Any]:
+        metrics = task.score(samples, predictions)
+        return {
+            f"{prefix}metrics": {name: metric.value for name, metric in metrics.items()},
+            f"{prefix}intervals": {name: metric.interval(self.seed) for name, metric in metrics.items()},
+        }
+
+
+def _interleaved(shares: list[list[Any]]) -> list[Any]:
+    """Undo dealing a list out to the ranks."""
+    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]

@@ -1,0 +1,81 @@
+"""Lets lmms-eval run a model made here: `lmms-eval --model vloom --model_args pretrained=FOLDER --tasks ...`."""
+
+from typing import Any
+
+import torch
+from lmms_eval.api.model import lmms
+
+from m4.data.document import Document, Part, Picture, Text, Turn
+from m4.data.encoding import DocumentEncoder
+from m4.data.settings import EncodingSettings
+from m4.errors import UsageError
+from m4.evaluation.predictor import Predictor
+from m4.models.loss import IGNORE_INDEX
+from m4.models.tokens import IMAGE
+from m4.models.vloom import VLOOMForCausalLM
+from m4.processing.processor import VLOOMProcessor
+
+
+class VLOOM(lmms):
+    def __init__(
+        self, pretrained: str, batch_size: int | str = 1, device: str | None = None, chat: bool = True
+    ) -> None:
+        """With `chat=False` a question follows its pictures as plain text, for a model that never saw a chat."""
+        super().__init__()
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        model = VLOOMForCausalLM.from_pretrained(pretrained, dtype=torch.float32 if device == "cpu" else None).to(
+            device
+        )
+        self.predictor = Predictor(
+            model, DocumentEncoder(VLOOMProcessor.for_model(model), EncodingSettings(fast_jpeg=False))
+        )
+        self.batch_size, self.chat = int(batch_size), chat
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        answers: list[str] = []
+        while len(answers) < len(requests):
+            batch = requests[len(answers) : len(answers) + self.batch_size]
+            wishes = batch[0].args[1]
+            alike = next((index for index, request in enumerate(batch) if request.args[1] != wishes), len(batch))
+            options = {"num_beams": wishes.get("num_beams", 1)}
+            if wishes.get("temperature") and wishes.get("do_sample", True):
+                options |= {"do_sample": True, "temperature": wishes["temperature"], "top_p": wishes.get("top_p")}
+            prompts = [Document(self._question(request)) for request in batch[:alike]]
+            stops = wishes.get("until") or []
+            for text in self.predictor.generate(prompts, wishes.get("max_new_tokens", 128), **options):
+                for stop in [stops] if isinstance(stops, str) else stops:
+                    text = text.partition(stop)[0]
+                answers.append(text.strip())
+        return answers
+
+    @torch.no_grad()
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        """As lmms-eval's own models do, this gives the mean loss, of which its tasks take the lowest."""
+        results = []
+        for request in requests:
+            target = request.args[1] if isinstance(request.args[1], str) else request.args[1](self._row(request))
+            tokens = self.predictor.encoder.whole(Document((*self._question(request), Text(str(target)))))
+            inputs = self.predictor.inputs([tokens], "right")
+            labels = inputs.pop("labels")[0, 1:]
+            logits = self.predictor.model(**inputs).logits[0, :-1][labels != IGNORE_INDEX].float()
+            labels = labels[labels != IGNORE_INDEX]
+            results.append(
+                (float(torch.nn.functional.cross_entropy(logits, labels)), bool((logits.argmax(-1) == labels).all()))
+            )
+        return results
+
+    def generate_until_multi_round(self, requests: list[Any]) -> list[str]:
+        raise UsageError("lmms-eval's multi-round tasks are not supported.")
+
+    def _row(self, request: Any) -> Any:
+        index, task, split = request.args[3:6]
+        return self.task_dict[task][split][index]
+
+    def _question(self, request: Any) -> tuple[Part, ...]:
+        pictures = [Picture(image) for image in request.args[2](self._row(request)) or []]
+        texts = request.args[0].split(IMAGE)
+        if len(texts) != len(pictures) + 1:
+            texts = [*[""] * len(pictures), "".join(texts)]
+        pairs = zip(texts, [*pictures, None], strict=True)
+        parts: list[Part] = [part for text, picture in pairs for part in (text and Text(text, False), picture) if part]
+        return (Turn("user"), *parts, Turn("assistant")) if self.chat else tuple(parts)

@@ -1,0 +1,96 @@
+"""Asking a model about documents: to continue them, to rank their endings, or for their loss."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from m4.data.cutting import Tokens
+from m4.data.document import Document, Picture
+from m4.data.encoding import DocumentEncoder
+from m4.data.padding import padded_collate
+from m4.errors import UsageError
+from m4.models import vision
+from m4.models.loss import IGNORE_INDEX
+from m4.models.vloom import VLOOMForCausalLM
+
+# The most rows that continue cached prompts at once.
+RANKED_AT_ONCE = 128
+
+
+class Predictor:
+    def __init__(self, model: VLOOMForCausalLM, encoder: DocumentEncoder, device: torch.device | None = None) -> None:
+        self.model, self.encoder, self.device = model, encoder, device or model.device
+
+    def inputs(self, rows: list[Tokens], side: str) -> dict[str, Tensor]:
+        limit = getattr(self.model.config.text_config, "max_position_embeddings", None) or 0
+        if 0 < limit < max(map(len, rows)):
+            raise UsageError(f"A prompt has {max(map(len, rows))} tokens, more than the model's {limit} positions.")
+        samples = [{"tokens": row.ids, "labels": np.where(row.learned, row.ids, IGNORE_INDEX)} for row in rows]
+        padded = padded_collate(samples, -1, IGNORE_INDEX, padding_side=side)
+        real = padded["tokens"] >= 0
+        ids = padded["tokens"].masked_fill(~real, self.encoder.pad_id)
+        inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": padded["labels"]}
+        if pixels := [self.encoder.pixels(picture) for row in rows for picture in row.pictures]:
+            inputs["pixel_values"] = self.encoder.images.normalize(torch.from_numpy(np.concatenate(pixels)))
+        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+
+    def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
+        """Greedily, unless `options` for the model's `generate` say otherwise."""
+        inputs = self.inputs([self.encoder.whole(prompt) for prompt in prompts], "left")
+        del inputs["labels"]
+        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **{"do_sample": False} | options)
+        return self.encoder.processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    @torch.no_grad()
+    def losses(self, rows: list[Tokens]) -> list[float]:
+        """Each row's summed cross-entropy."""
+        return self.model(**self.inputs(rows, "right")).token_losses.double().sum(1).tolist()
+
+    @torch.no_grad()
+    def rank(self, groups: list[list[Document]]) -> list[list[float]]:
+        """Each document's log-likelihood. What a group's documents begin with goes through the model once."""
+        encoded = [[self.encoder.whole(document) for document in group] for group in groups]
+        shared = [_shared_length(group) for group in encoded]
+        # The last shared token is held back, to predict each ending's first.
+        prompts = [group[0][: length - 1] for group, length in zip(encoded, shared, strict=True)]
+        if not all(map(len, prompts)):
+            return [[-loss for loss in self.losses(group)] for group in encoded]
+        inputs = self.inputs(prompts, "left")
+        if (inputs["labels"] == IGNORE_INDEX).all():
+            del inputs["labels"]
+        start = self.model(**inputs, use_cache=True, logits_to_keep=1)
+        before = torch.zeros(len(groups)) if start.token_losses is None else start.token_losses.double().sum(1).cpu()
+
+        widest, step = max(map(len, groups)), max(1, RANKED_AT_ONCE // len(groups))
+        scores = []
+        for first in range(0, widest, step):
+            columns = range(first, min(widest, first + step))
+            endings = [
+                Tokens(tokens.ids[length - 1 :], tokens.learned[length - 1 :])
+                for group, length in zip(encoded, shared, strict=True)
+                for tokens in (group[min(column, len(group) - 1)] for column in columns)
+            ]
+            cache = start.cache if columns.stop == widest else deepcopy(start.cache)
+            cache.batch_repeat_interleave(len(columns))
+            rest = self.inputs(endings, "right")
+            earlier = inputs["attention_mask"].repeat_interleave(len(columns), dim=0)
+            rest["attention_mask"] = torch.cat([earlier, rest["attention_mask"]], dim=1)
+            losses = self.model(**rest, cache=cache, use_cache=True).token_losses
+            scores.append(losses.double().sum(1).view(len(groups), -1).cpu())
+        totals = -(torch.cat(scores, dim=1) + before[:, None])
+        return [row[: len(group)] for row, group in zip(totals.tolist(), groups, strict=True)]
+
+    @torch.no_grad()
+    def embed(self, picture: Picture) -> Tensor:
+        """The mean of the encoder's tokens for the whole picture."""
+        pixels = self.encoder.images.normalize(torch.from_numpy(self.encoder.pixels(picture)[-1:])).to(self.device)
+        return vision.encode(self.model.vision_model, self.model.config.vision_config, pixels)[0].float().mean(0).cpu()
+
+
+def _shared_length(rows: list[Tokens]) -> int:
+    shortest = min(map(len, rows))
+    differs = np.ptp([row.ids[:shortest] for row in rows], axis=0) != 0
+    return int(differs.argmax()) if differs.any() else shortest - 1

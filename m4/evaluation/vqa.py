@@ -1,0 +1,51 @@
+"""VQA accuracy, with the challenge's normalisation of answers."""
+
+import re
+from collections.abc import Sequence
+
+from m4.evaluation.scores import Metric
+
+_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_NUMBERS = {
+    word: str(value) for value, word in enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"])
+}
+_NUMBERS["none"] = "0"
+# The contractions that get a missing apostrophe back, as each ending with the words that it follows.
+_ENDINGS = {
+    "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
+    "n't've": "could had might should would",
+    "'ve": "could might must not should they we what where who would you",
+    "'d": "he how it someone something there they where who you",
+    "'d've": "he it she somebody someone something there they we who you",
+    "'ll": "how it somebody someone something they what who why you",
+    "'re": "there they what why you",
+    "'s": "he how somebody someone that there what when where who why",
+}
+_ODD_ONES = ("ma'am", "o'clock", "'ow's'at", "'twas", "y'all", "y'all'll", "y'all'd've")
+_CONTRACTIONS = {
+    full[: apostrophe.start()] + full[apostrophe.end() :]: full
+    for full in (*(stem + ending for ending, stems in _ENDINGS.items() for stem in stems.split()), *_ODD_ONES)
+    for apostrophe in re.finditer("'", full)
+} | {"somebody'd": "somebodyd"}  # The official table has this one the wrong way round.
+
+
+def normalize(answer: str) -> str:
+    text = answer.replace("\n", " ").replace("\t", " ").strip()
+    joined = re.search(r"\d,\d", text) is not None
+    # A mark beside a space is dropped, and so is every one in text with a number like 1,000; others split words.
+    marks = {mark: "" if joined or f"{mark} " in text or f" {mark}" in text else " " for mark in _PUNCTUATION}
+    text = re.sub(r"\.(?!\d)", "", text.translate(str.maketrans(marks)))
+    kept = (_NUMBERS.get(word, word) for word in text.lower().split() if word not in ("a", "an", "the"))
+    return " ".join(_CONTRACTIONS.get(word, word) for word in kept)
+
+
+def vqa_accuracy(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
+    """Full marks for agreeing with three people, averaged over leaving each out. With under four answers, any will do."""
+
+    def score(said: str, answers: Sequence[str]) -> float:
+        agrees = [normalize(answer) == normalize(said) for answer in answers]
+        if len(agrees) < 4:
+            return any(agrees)
+        return sum(min(1, (sum(agrees) - left_out) / 3) for left_out in agrees) / len(agrees)
+
+    return Metric.mean_of(list(map(score, predictions, references)))

@@ -1,0 +1,113 @@
+"""Lanes, packing and collating."""
+
+import json
+from collections import Counter
+from functools import partial
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from m4.data.collate import Collator
+from m4.data.dataset import Dataset
+from m4.data.document import Document, Picture, Text
+from m4.data.encoding import DocumentEncoder
+from m4.data.lane import Lane
+from m4.data.order import Stream
+from m4.data.readers.shards import ListShard
+from m4.data.settings import DataSettings
+from tests.data.test_encoding import encoder_for
+from tests.tiny import picture
+
+PROCESSOR = encoder_for().processor
+LENGTHS = st.lists(st.integers(1, 90), min_size=1, max_size=25)
+
+
+def dataset(*shards, opened=None):
+    def open_shard(index):
+        if opened is not None:
+            opened.append(index)
+        return ListShard(str(index), shards[index])
+
+    return Dataset("test", [partial(open_shard, index) for index in range(len(shards))], str)
+
+
+def documents(lengths):
+    return [
+        Document((*[Picture(picture(n, (2, 2)))] * (n % 3), Text(f"{n % 10}" * length)))
+        for n, length in enumerate(lengths)
+    ]
+
+
+def encoder(**settings):
+    return DocumentEncoder(PROCESSOR, DataSettings(**{"train": ["a"], "seq_len": 40} | settings))
+
+
+def summary(row):
+    return [(segment.origin, segment.epoch, segment.ids.tolist()) for segment in row.segments]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=40).filter(sum), st.integers(1, 7), st.integers(0, 99))
+def test_in_an_epoch_each_record_goes_to_exactly_one_lane(sizes, lanes, seed):
+    data, seen = dataset(*(range(size) for size in sizes)), Counter()
+    for lane in range(lanes):
+        stream = Stream(data, (seed,), lane, lanes)
+        while (address := next(stream)[0]).epoch < 2:
+            seen[address.epoch, address.shard, address.record] += 1
+    assert seen == {(epoch, shard, n): 1 for epoch in (0, 1) for shard, size in enumerate(sizes) for n in range(size)}
+
+
+@given(LENGTHS, st.booleans())
+def test_packing_places_every_piece_of_an_epoch_once(lengths, packing):
+    encode, listed = encoder(packing=packing), documents(lengths)
+    expected = Counter(tuple(piece.ids) for document in listed for piece in encode.pieces(document))
+    lane = Lane([dataset(listed)], encode, 0, 0, 1, None)
+    rows = [lane.packer.next_row() for _ in range(expected.total())]
+    assert all(0 < sum(len(segment.ids) for segment in row.segments) <= 40 for row in rows)
+    assert packing or {len(row.segments) for row in rows} == {1}
+    assert Counter(tuple(s.ids) for row in rows for s in row.segments if s.epoch == 0) == expected
+
+
+@given(LENGTHS, st.integers(0, 12))
+def test_a_cursor_continues_exactly(lengths, stop):
+    encode, listed = encoder(train=["a", {"path": "b", "weight": 2}]), documents(lengths)
+    sources = [dataset(listed), dataset(listed[:3], listed[3:])]
+    lane = Lane(sources, encode, 1, 1, 2, None)
+    for _ in range(stop):
+        lane.packer.next_row()
+    resumed = Lane(sources, encode, 1, 1, 2, json.loads(json.dumps(lane.cursor)))
+    for _ in range(4):
+        assert summary(resumed.packer.next_row()) == summary(lane.packer.next_row())
+
+
+@given(LENGTHS, st.sampled_from(["left", "right"]), st.sampled_from([None, 48]), st.booleans(), st.booleans())
+def test_collating_keeps_every_token_label_and_picture(lengths, side, fixed, packs, joins):
+    encode = encoder(padding_side=side, pad_to_length=fixed, train=[{"path": "a", "loss_weight": 0.5}])
+    lane = Lane([dataset(documents(lengths))], encode, 0, 0, 1, None)
+    rows = [lane.packer.next_row() for _ in range(3)]
+    inputs = Collator(encode, encode.settings, encode.settings.train, packs, packs and joins)(rows).inputs
+    segments, real = [segment for row in rows for segment in row.segments], inputs["attention_mask"].bool()
+    assert inputs["input_ids"][real].tolist() == [token for s in segments for token in s.ids]
+    assert inputs["position_ids"][real].tolist() == [n for s in segments for n in range(len(s.ids))]
+    assert (inputs["labels"][real] != -100).tolist() == [flag for s in segments for flag in s.learned]
+    assert (inputs["labels"][~real] == -100).all() and (inputs["loss_weights"][real] == 0.5).all()
+    assert 3 * len(inputs.get("pixel_values", ())) == torch.sum(inputs["input_ids"] == PROCESSOR.image_token_id)
+    assert fixed in (None, real.shape[1]) and real[:, 0 if side == "right" else -1].all()
+
+
+def test_a_mixture_follows_its_weights():
+    encode = encoder(train=["a", {"path": "b", "weight": 3}], packing=False)
+    lane = Lane([dataset(documents([5])), dataset(documents([5]))], encode, 0, 0, 1, None)
+    assert 0.7 < sum(lane.packer.next_row().segments[0].source for _ in range(600)) / 600 < 0.8
+
+
+def test_a_resume_opens_no_more_shards_when_there_are_ten_times_as_many():
+    def opened_to_resume(count):
+        shards, opened = [documents([7] * 200)] * count, []
+        lane = Lane([dataset(*shards)], encoder(), 0, 0, 2, None)
+        for _ in range(150):
+            lane.packer.next_row()
+        Lane([dataset(*shards, opened=opened)], encoder(), 0, 0, 2, lane.cursor).packer.next_row()
+        return len(opened)
+
+    assert opened_to_resume(20) <= 2 and opened_to_resume(200) <= 2
