@@ -12,8 +12,8 @@ data:
     - path: data/fashion/train
 train:
   output_dir: runs/fashion-inline
-  steps: 160
+  steps: 240
   global_batch_size: 2
   micro_batch_size: 2
-  lr: 1.0e-3
+  lr: 7.0e-4
   min_lr_ratio: 0.02

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from m4.data.cutting import Tokens
@@ -41,7 +42,8 @@ class Predictor:
         """Greedily, unless `options` for the model's `generate` say otherwise."""
         inputs = self.inputs([self.encoder.whole(prompt) for prompt in prompts], "left")
         del inputs["labels"]
-        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **{"do_sample": False} | options)
+        options.setdefault("do_sample", False)
+        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **options)
         return self.encoder.processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
     @torch.no_grad()
@@ -59,10 +61,12 @@ class Predictor:
         if not all(map(len, prompts)):
             return [[-loss for loss in self.losses(group)] for group in encoded]
         inputs = self.inputs(prompts, "left")
-        if (inputs["labels"] == IGNORE_INDEX).all():
-            del inputs["labels"]
-        start = self.model(**inputs, use_cache=True, logits_to_keep=1)
-        before = torch.zeros(len(groups)) if start.token_losses is None else start.token_losses.double().sum(1).cpu()
+        last = [group[0][length - 1 : length] for group, length in zip(encoded, shared, strict=True)]
+        held_back = [[int(token.ids[0]) if token.learned[0] else IGNORE_INDEX] for token in last]
+        targets = torch.cat([inputs.pop("labels")[:, 1:], torch.tensor(held_back, device=self.device)], dim=1)
+        scored = max(1, int((targets != IGNORE_INDEX).any(0).cummax(0).values.sum()))
+        start = self.model(**inputs, use_cache=True, logits_to_keep=scored)
+        before = F.cross_entropy(start.logits.float().mT, targets[:, -scored:], reduction="none").double().sum(1).cpu()
 
         widest, step = max(map(len, groups)), max(1, RANKED_AT_ONCE // len(groups))
         scores = []

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from m4.evaluation.scores import Metric
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
-_NUMBERS = {
-    word: str(value) for value, word in enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"])
-}
+_WORDS = "zero one two three four five six seven eight nine ten"
+_NUMBERS = {word: str(value) for value, word in enumerate(_WORDS.split())}
 _NUMBERS["none"] = "0"
 # The contractions that get a missing apostrophe back, as each ending with the words that it follows.
 _ENDINGS = {
@@ -40,7 +39,7 @@ def normalize(answer: str) -> str:
 
 
 def vqa_accuracy(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
-    """Full marks for agreeing with three people, averaged over leaving each out. With under four answers, any will do."""
+    """Full marks for agreeing with three people, averaged over leaving each out. Of under four answers, any does."""
 
     def score(said: str, answers: Sequence[str]) -> float:
         agrees = [normalize(answer) == normalize(said) for answer in answers]

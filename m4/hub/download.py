@@ -24,7 +24,7 @@ def pull(repo: str, out: Path, revision: str | None = None, finish: Callable[[Pa
         partial = files.begin_folder(out)
         try:
             for entry in info.siblings or []:
-                hf_hub_download(repo, entry.rfilename, revision=info.sha, local_dir=partial, force_download=True)
+                hf_hub_download(repo, entry.rfilename, revision=info.sha, local_dir=partial)
             shutil.rmtree(partial / ".cache", ignore_errors=True)
             finish(partial)
             (partial / RECEIPT).write_text(json.dumps({"repo": repo, "commit": info.sha, "files": _state_of(partial)}))

@@ -167,7 +167,7 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
-        """One commit, with a model card. Takes `private` (true by default), `revision`, `token` and `commit_message`."""
+        """One commit, with a model card. Takes `private` (default true), `revision`, `token` and `commit_message`."""
         return push_saved(self, repo_id, options)
 
     def _init_weights(self, module: Any) -> None:

@@ -125,6 +125,8 @@ def _resolve_connector(config: VLOOMConfig) -> None:
 def _resolve_tiles(config: VLOOMConfig) -> None:
     settings, tiles = config.image_settings, config.max_tiles_per_side
     assert settings
+    if config.fusion != "inline":
+        raise UsageError("Tiles and image_markup: idefics3 need fusion: inline, where text sees every tile.")
     if settings["resize"] != "tiles":
         settings |= {
             "resize": "tiles",

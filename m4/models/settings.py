@@ -120,11 +120,9 @@ class ModelSettings(Settings):
     """Freeze the resampler, the projector and the cross-attention blocks."""
 
     @model_validator(mode="after")
-    def _markup_suits_the_fusion(self) -> Self:
+    def _markup_suits_the_tiles(self) -> Self:
         if self.max_tiles_per_side > 1 and self.image_markup == "idefics":
             raise ValueError("Tiles need image_markup: idefics3.")
-        if (self.max_tiles_per_side > 1 or self.image_markup == "idefics3") and self.fusion != "inline":
-            raise ValueError("Tiles and image_markup: idefics3 need fusion: inline, where text sees every tile.")
         return self
 
     @model_validator(mode="after")

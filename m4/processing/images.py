@@ -1,24 +1,18 @@
-"""From a picture in any mode to the pixels that an encoder wants."""
+"""Decoding a picture in any format and mode."""
 
 import io
-import math
 import os
 import struct
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
-from transformers import BatchFeature
 
 from m4.errors import UsageError, first_line
-from m4.models.vision.backend import ImageSettings
-from m4.processing import tiles
 
 ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
 MAX_PIXELS = 100_000_000
@@ -88,47 +82,3 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-class ImageProcessor:
-    def __init__(self, settings: ImageSettings) -> None:
-        self.settings = settings
-
-    def __call__(self, images: ImageInput | Sequence[ImageInput], return_tensors: Any = "pt") -> BatchFeature:
-        listed: Any = images if isinstance(images, list | tuple) else [images]
-        pixels = torch.cat([self.fit(load_image(image)) for image in listed])
-        return BatchFeature({"pixel_values": self.normalize(pixels)}, tensor_type=return_tensors)
-
-    @property
-    def smallest_edge(self) -> int | None:
-        """Below this a picture would have to be enlarged. None for tiles, whose number follows from the true size."""
-        return None if self.settings.resize == "tiles" else math.ceil(self.settings.size / self.settings.crop_fraction)
-
-    def grid(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The rows and columns of tiles for a picture of this width and height; (0, 0) if it stays whole."""
-        return tiles.grid(size, self.settings) if self.settings.resize == "tiles" else (0, 0)
-
-    def fit(self, image: Image.Image) -> Tensor:
-        """An RGB picture as (views, 3, size, size) bytes: any tiles, then the whole."""
-        views = tiles.views(image, self.settings) if self.settings.resize == "tiles" else [self._square(image)]
-        return torch.from_numpy(np.stack([np.asarray(view) for view in views])).permute(0, 3, 1, 2)
-
-    def _square(self, image: Image.Image) -> Image.Image:
-        size, mode = self.settings.size, self.settings.resize
-        edge = int(size / self.settings.crop_fraction + 1e-6)
-        resampling = Image.Resampling[self.settings.interpolation.upper()]
-        width = height = edge
-        if mode != "squash":
-            side = min(image.size) if mode == "shortest" else max(image.size)
-            width, height = (max(1, edge * length // side) for length in image.size)
-        left, top = (width - size) // 2, (height - size) // 2
-        if width * height > 64 * size * size:
-            # A thin strip would be scaled to a huge one, only to be cropped.
-            x, y = image.width / width, image.height / height
-            return image.resize((size, size), resampling, (left * x, top * y, (left + size) * x, (top + size) * y))
-        return image.resize((width, height), resampling).crop((left, top, left + size, top + size))
-
-    def normalize(self, pixels: Tensor) -> Tensor:
-        """(pictures, 3, size, size) bytes as the encoder's floats."""
-        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (self.settings.mean, self.settings.std))
-        return pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255).sub_(mean).div_(std)

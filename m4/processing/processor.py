@@ -17,7 +17,8 @@ from m4.models.resolve import resolve
 from m4.models.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
 from m4.processing.chat import multimodal_template
-from m4.processing.images import ImageProcessor, load_image
+from m4.processing.images import load_image
+from m4.processing.pixels import ImageProcessor
 from m4.processing.prompts import PictureMarkup
 
 

@@ -1,4 +1,4 @@
-"""Writing a model and its processor as a folder that stock transformers loads, and checking that it answers the same."""
+"""Writing a model and its processor as a folder for stock transformers, and checking that it answers the same."""
 
 import logging
 from copy import deepcopy
@@ -38,7 +38,7 @@ def _stock_processor(processor: VLOOMProcessor, format: str) -> hf.ProcessorMixi
     settings, tokenizer = processor.image_processor.settings, deepcopy(processor.tokenizer)
     resample = Image.Resampling[settings.interpolation.upper()]
     common = {"image_mean": list(settings.mean), "image_std": list(settings.std), "resample": resample}
-    tokenizer.padding_side = "left"
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
     # Idefics' processor writes BOS by itself; Idefics3's leaves it to the tokenizer.
     tokenizer.add_eos_token, tokenizer.add_bos_token = False, format == "idefics3" and bool(processor.start)
     if format == "idefics":
@@ -70,7 +70,12 @@ def _largest_difference(model: VLOOMForCausalLM, processor: VLOOMProcessor, form
         inputs = stock_processor(text=[[picture, text]], return_tensors="pt")
     else:
         # Tiles would only cost time.
-        options = {"text": "<image>" + text, "images": [picture], "do_image_splitting": False, "return_tensors": "pt"}
+        options: dict[str, Any] = {
+            "text": "<image>" + text,
+            "images": [picture],
+            "do_image_splitting": False,
+            "return_tensors": "pt",
+        }
         ours, inputs = processor(**options), stock_processor(**options)
     if not torch.equal(ours["input_ids"], inputs["input_ids"]):
         raise UsageError(f"The {format} processor gives other token ids than this model's, so nothing was exported.")

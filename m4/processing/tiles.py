@@ -1,13 +1,11 @@
 """Idefics3's way with large pictures: tiles in rows, then the whole. Its roundings are kept, to get its token ids."""
 
-from PIL import Image
-
 from m4.models.vision.backend import ImageSettings
 
 LARGEST_EDGE = 4096
 
 
-def _scaled(size: tuple[int, int], settings: ImageSettings) -> tuple[int, int]:
+def scaled(size: tuple[int, int], settings: ImageSettings) -> tuple[int, int]:
     edge = settings.longest_edge or settings.size
     short = _short_side(size, edge)
     size = _oriented(size, edge, max(1, short + short % 2))
@@ -27,18 +25,8 @@ def _oriented(size: tuple[int, int], long: int, short: int) -> tuple[int, int]:
 
 def grid(size: tuple[int, int], settings: ImageSettings) -> tuple[int, int]:
     """Rows and columns; (0, 0) for a picture that stays whole."""
-    size = _scaled(size, settings)
+    size = scaled(size, settings)
     along = -(-max(size) // settings.size)
     across = max(1, -(-_short_side(size, along * settings.size) // settings.size))
     columns, rows = _oriented(size, along, across)
     return (rows, columns) if settings.split and rows * columns > 1 else (0, 0)
-
-
-def views(image: Image.Image, settings: ImageSettings) -> list[Image.Image]:
-    side, resampling = settings.size, Image.Resampling[settings.interpolation.upper()]
-    rows, columns = grid(image.size, settings)
-    image = image.resize(_scaled(image.size, settings), resampling)
-    if rows:
-        image = image.resize((columns * side, rows * side), resampling)
-    corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-    return [*(image.crop((x, y, x + side, y + side)) for x, y in corners), image.resize((side, side), resampling)]

@@ -25,7 +25,7 @@ class LoraSettings(Settings):
 
 class RunModelSettings(ModelSettings):
     pretrained: Location | None = None
-    """Start from this instead of two backbones: a model, a checkpoint, or transformers' Idefics, Idefics3 or SmolVLM."""
+    """Start from this instead of two backbones: a model, a checkpoint, or a stock Idefics, Idefics3 or SmolVLM."""
     lora: LoraSettings | None = None
     """Train adapters in frozen backbones; `{}` takes the defaults. They are merged in `final/` and on export."""
 

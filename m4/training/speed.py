@@ -1,9 +1,10 @@
 """How fast a run is, and the switches that show or change it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,15 +37,14 @@ class FlopCounter:
         experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
         body = [part for part in model.language_model.modules() if not isinstance(part, nn.Embedding)]
         body = [part for part in body if part not in set(model.get_output_embeddings().modules())]
-        keys_values = sum(_cost(block.k_proj) + _cost(block.v_proj) for block in model.cross_attention)
+        keys_values = _keys_and_values(model.cross_attention)
         self.per_learned_token = head
         self.per_token = _cost(model.cross_attention) - keys_values
         self.per_token += sum(_cost(part, False, active / experts if active and experts else 1) for part in body)
 
         tokens = config.vision_tokens // config.pixel_shuffle_factor**2
         latents = config.resampler_n_latents if config.use_resampler else tokens
-        layers = getattr(model.connector.resampler, "layers", [])
-        reading = sum(_cost(layer.k_proj) + _cost(layer.v_proj) for layer in layers)
+        reading = _keys_and_values(getattr(model.connector.resampler, "layers", []))
         self.per_picture = latents * (_cost(model.connector) + keys_values) + tokens * reading
         frozen = not any(weight.requires_grad for weight in model.vision_model.parameters())
         self.per_encoding = config.vision_tokens * _cost(model.vision_model) / (2 if frozen else 1)
@@ -52,6 +52,10 @@ class FlopCounter:
     def count(self, tokens: int, learned_tokens: int, pictures: int, encoded: int) -> float:
         text = tokens * self.per_token + learned_tokens * self.per_learned_token
         return text + pictures * self.per_picture + encoded * self.per_encoding
+
+
+def _keys_and_values(layers: Iterable[Any]) -> float:
+    return sum(_cost(layer.k_proj) + _cost(layer.v_proj) for layer in layers)
 
 
 def _cost(module: nn.Module, recurse: bool = True, share_of_experts: float = 1) -> float:

@@ -163,8 +163,8 @@ class Trainer:
         """How far open each block's two gates are, by the layer that it stands before."""
         return {
             str(index * self.model.config.cross_layer_interval): {
-                name: float(zero.read(alpha).float().tanh().abs().mean())
-                for name, alpha in (("attention", block.alpha_cross_attn), ("mlp", block.alpha_dense))
+                name: float(zero.read(block.get_parameter(alpha)).float().tanh().abs().mean())
+                for name, alpha in (("attention", "alpha_cross_attn"), ("mlp", "alpha_dense"))
             }
             for index, block in enumerate(self.model.cross_attention)
         }

@@ -21,7 +21,8 @@ TEMPLATES = {
     None: "</s>",
     "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}": "<|end|>",
     "<s>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}": "</s>",
-    "<s>{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %} {{ m.content }} </s>{% endif %}{% endfor %}": " </s>",
+    "<s>{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]"
+    "{% else %} {{ m.content }} </s>{% endif %}{% endfor %}": " </s>",
 }
 
 

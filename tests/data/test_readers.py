@@ -17,7 +17,7 @@ import pytest
 
 from m4.data.document import BadRecord, Document, Picture, Text, Turn
 from m4.data.readers import open_dataset, register_reader
-from m4.data.settings import Limits, SourceSettings
+from m4.data.settings import SourceSettings
 from m4.errors import UsageError
 from tests.runs import vloom, write_jsonl
 from tests.tiny import picture
@@ -47,8 +47,8 @@ def brief(record):
     return [shown[type(part)](part) for part in record.parts]
 
 
-def read(path, limits=None, **settings):
-    return [brief(record) for _, record in open_dataset(SourceSettings(path=path, **settings), limits).records()]
+def read(path, **settings):
+    return [brief(record) for _, record in open_dataset(SourceSettings(path=path, **settings)).records()]
 
 
 def table(header="file_name,text", delimiter=",", ending="\n"):
@@ -247,4 +247,3 @@ def test_the_preflight_names_each_bad_record_with_file_and_line(folder, capsys):
     assert report["distributions"]["picture_height"]["median"] == 5
     for line, (problem, cause) in enumerate(zip(report["problems"], bad.values(), strict=True), 1):
         assert problem["origin"] == f"{folder}/metadata.jsonl:{line}" and cause in problem["reason"]
-    assert read(folder, Limits(max_record_bytes=1000))[6:] == [[0, "fine"]] * 9

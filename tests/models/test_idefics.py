@@ -103,7 +103,7 @@ def test_idefics_in_and_out_again(tmp_path, changes):
         our_batch(VLOOMProcessor.from_pretrained(tmp_path / "in")),
     )
     assert torch.equal(own.input_ids, batch.input_ids)
-    assert_close(own.pixel_values[:3], batch.pixel_values[0], atol=0.04, rtol=0)
+    assert_close(own.pixel_values[:3], batch.pixel_values[0])
     assert_same_logits(ours, stock, batch)
     assert torch.equal(ours.generate(**batch, max_new_tokens=5), stock.generate(**batch, max_new_tokens=5))
 

@@ -28,7 +28,7 @@ def test_transformers_encoders(backbones, kind):
     model, processor = backbones.compose(kind=kind)
     folder = backbones.vision(kind)
     pixels = processor.image_processor(picture(0)).pixel_values
-    own = AutoImageProcessor.from_pretrained(folder, backend="pil")(picture(0), return_tensors="pt").pixel_values
+    own = AutoImageProcessor.from_pretrained(folder)(picture(0), return_tensors="pt").pixel_values
     assert_close(pixels, own)
     tower = vision_model_name_to_model(folder, AutoModel.from_pretrained(folder))
     assert_close(tokens_of(model, pixels), tower(pixels).last_hidden_state, rtol=0, atol=0)
@@ -45,7 +45,7 @@ def test_timm_encoders(backbones, architecture, prefix, tmp_path):
     source = save_timm(architecture, tmp_path)
     model, processor = backbones.compose(vision_model_name=f"{prefix}{tmp_path}")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(source))
-    square = picture(0, (50, 50))
+    square = picture(0, (50, 63))
     pixels = processor.image_processor(square).pixel_values
     assert_close(pixels[0], transform(square))
     expected = source.forward_features(pixels)

@@ -9,7 +9,8 @@ from PIL import Image
 
 from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings
-from m4.processing.images import ImageProcessor, image_size, load_image
+from m4.processing.images import image_size, load_image
+from m4.processing.pixels import ImageProcessor
 from tests.tiny import picture
 
 RED, WHITE = (200, 30, 30), (255, 255, 255)

@@ -23,8 +23,9 @@ def as_stock_model(model: VLOOMForCausalLM, format: str) -> hf.PreTrainedModel:
     size = config.image_settings["size"]
     if size != config.vision_config.image_size:
         # We interpolate the position table in every call; there, it must have the right size.
+        embeddings: Any = model.vision_model.embeddings
         patches = torch.empty(1, config.vision_tokens, config.vision_width)
-        table = model.vision_model.embeddings.interpolate_pos_encoding(patches, size, size)[0]
+        table = embeddings.interpolate_pos_encoding(patches, size, size)[0]
         weights["vision_model.embeddings.position_embedding.weight"] = table.detach().contiguous()
     encoder = fields_of(config.vision_config, CLIP_FIELDS) | {"image_size": size}
     stock_class, stock_config = (_idefics if format == "idefics" else _idefics3)(model, weights, encoder)

@@ -22,6 +22,8 @@ class ImageSettings(Settings):
     # The picture is scaled to size / crop_fraction before the centre is cropped.
     crop_fraction: PositiveFloat = 1.0
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    # transformers resizes tensors; timm and open_clip resize with Pillow, and round a crop's corner another way.
+    library: Literal["transformers", "pillow"] = "transformers"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
 

@@ -50,7 +50,8 @@ def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
         # OpenAI's weights need QuickGELU under an architecture name that does not say so.
         quick_gelu=any([model.get("quick_gelu"), model.get("force_quick_gelu"), card.get("quick_gelu")]),
     )
-    settings = {"size": size, "resize": card["resize_mode"]} | {k: card[k] for k in ("interpolation", "mean", "std")}
+    settings = {"size": size, "resize": card["resize_mode"], "library": "pillow"}
+    settings |= {key: card[key] for key in ("interpolation", "mean", "std")}
     return config, ImageSettings.parse(settings)
 
 

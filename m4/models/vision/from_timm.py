@@ -40,6 +40,7 @@ def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
         arguments["img_size"] = size
     settings = {
         "size": size,
+        "library": "pillow",
         "resize": {"squash": "squash", "border": "longest"}.get(card.get("crop_mode"), "shortest"),
         "crop_fraction": card.get("crop_pct") or 0.875,
         **{key: card[key] for key in ("interpolation", "mean", "std")},
