@@ -15,7 +15,7 @@ quickstart: .venv/installed
 	$(BIN)/python examples/caption.py runs/quickstart/final builtin:shapes/test 24
 
 test: .venv/installed
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --durations 12
 
 # Starts a private two-node cluster on loopback. Needs root on Debian.
 test-slurm: .venv/installed

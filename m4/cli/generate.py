@@ -10,6 +10,7 @@ def generate(
     model: Model,
     image: Annotated[list[Path] | None, typer.Option(help="A picture; repeat it for several.")] = None,
     prompt: Annotated[str, typer.Option(help="Text with <image> for each picture; without any, they go first.")] = "",
+    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     num_beams: Annotated[int, typer.Option(min=1, help="Beam search, which cannot stream.")] = 1,
@@ -21,6 +22,7 @@ def generate(
 
     from m4.errors import UsageError
     from m4.models.tokens import IMAGE
+    from m4.processing.chat import content_of
     from m4.processing.images import load_image
     from m4.training.export import load_for_inference
 
@@ -29,6 +31,10 @@ def generate(
         raise UsageError("Give --image, --prompt or both.")
     loaded, processor = load_for_inference(model)
     text = prompt if IMAGE in prompt else IMAGE * len(pictures) + prompt
+    if chat:
+        text = processor.apply_chat_template(
+            [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
+        )
     batch = processor(text=text, images=pictures, return_tensors="pt").to(loaded.device)
     torch.manual_seed(seed)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -74,6 +75,8 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
         # After a failure the other ranks may be gone, and closing the group would wait for them.
         if starts_group and not alone:
             dist.destroy_process_group()
+            # DeepSpeed keeps the group alive. If its threads still hold a tensor when Python exits, the process aborts.
+            time.sleep(0.5)
     finally:
         for name, value in before.items():
             os.environ.pop(name)

@@ -128,6 +128,9 @@ def sharded_if_enabled(*adopted: nn.Module) -> Iterator[None]:
             for module in adopted:
                 for part in module.modules():
                     _open_init()._post_init_method(part)
+                # DeepSpeed moves no model that was built sharded.
+                for buffer in module.buffers():
+                    buffer.data = buffer.data.to(_open_init().local_device)
         yield
 
 

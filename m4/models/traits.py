@@ -55,13 +55,21 @@ def measure_traits(model: PreTrainedModel) -> LanguageTraits:
 
 
 @contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
+def probing(model: PreTrainedModel) -> Iterator[None]:
+    config = model.config.get_text_config()
+    attention = config._attn_implementation
+    # Flash attention cannot run until the model has moved to its GPU.
+    stands_in = "flash" in attention and _device(model).type == "cpu"
+    if stands_in:
+        config._attn_implementation = "eager"
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with torch.no_grad(), zero.runnable(model):
             yield
     finally:
+        if stands_in:
+            config._attn_implementation = attention
         for module, mode in modes.items():
             module.training = mode
 
@@ -72,13 +80,11 @@ def _device(model: PreTrainedModel) -> torch.device:
 
 def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
     # Two rows differ in their first document. How much does the second one notice?
-    rows = torch.stack([ids[0, [0, 1, 2, 6, 7, 8]], ids[0, 3:]])
-    embeddings = model.get_input_embeddings()(rows)
+    rows = [model.get_input_embeddings()(row) for row in (ids[:, [0, 1, 2, 6, 7, 8]], ids[:, 3:])]
 
     def influence(positions: list[int]) -> float:
-        position_ids = torch.tensor([positions] * 2, device=rows.device)
-        output = model(inputs_embeds=embeddings, position_ids=position_ids, use_cache=False)
-        first, second = output.logits[:, 3:].float()
+        options = {"position_ids": ids.new_tensor([positions]), "use_cache": False}
+        first, second = (model(inputs_embeds=row, **options).logits[0, 3:].float() for row in rows)
         return float((first - second).abs().max())
 
     # A mixture of experts batches tokens differently in the two rows, so rounding may differ.

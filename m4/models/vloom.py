@@ -135,7 +135,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
                 position_ids = layout.positions_from_mask(attention_mask)[:, -length:]
         starts = layout.document_starts(input_ids, position_ids, real)
         if picture_index is None and position_ids is not None and layout.is_packed(position_ids, real):
-            self._check_packing(cache)
+            self._check_packing(cache, len(input_ids))
             # transformers keeps documents apart only without a mask and a cache. Each pad becomes a document.
             attention_mask, use_cache, position_ids = None, False, position_ids * real
         if labels is not None and use_cache is None:
@@ -249,7 +249,9 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
     def _encoder_trains(self) -> bool:
         return any(parameter.requires_grad for parameter in self.vision_model.parameters())
 
-    def _check_packing(self, cache: Cache | None) -> None:
+    def _check_packing(self, cache: Cache | None, rows: int) -> None:
+        if rows > 1 and "flash" in self.config.text_config._attn_implementation:
+            raise UsageError("Flash attention keeps packed documents apart only in a batch of one row. Join the rows.")
         if cache is not None:
             raise UsageError("Packed rows (position ids that restart) cannot be run with a cache.")
         if not self.traits.isolates_documents:

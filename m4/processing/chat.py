@@ -1,6 +1,7 @@
 """Chats: a template that knows of pictures, and which of the tokens that it gives are learned."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,12 @@ def multimodal_template(tokenizer: PreTrainedTokenizerBase, prepend_bos: bool) -
     if prepend_bos and tokenizer.bos_token and not rendered(template).startswith(tokenizer.bos_token):
         template = "{{ bos_token }}" + template
     return template
+
+
+def content_of(markup: str) -> list[dict[str, str]]:
+    """Text with `<image>` in it as the content of a message."""
+    pieces = filter(None, re.split(f"({IMAGE})", markup))
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[str | Span | None]) -> list[Span | None]:

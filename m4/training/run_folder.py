@@ -76,8 +76,9 @@ def _content_of(folder: Path) -> str | None:
 
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     differences = []
-    # A setting that a later release adds is not in an earlier checkpoint.
-    for key in before.keys() & now.keys() | ({"model.pretrained", "model.lora"} & (before.keys() ^ now.keys())):
+    # A setting that a later release adds is not in an earlier checkpoint. These are there only when they are set.
+    optional = "model." if "model.pretrained" in before | now else "model.lora"
+    for key in before.keys() & now.keys() | {key for key in before | now if key.startswith(optional)}:
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"name", "content"}:
             if old["content"] and new["content"]:

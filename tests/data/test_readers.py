@@ -186,6 +186,8 @@ def test_interleaved_rows_m4_tars_and_plain_text(folder):
     assert read(write_tar(folder / "m4.tar", members | {"7.2.image.jpeg": (folder / "a.png").read_bytes()})) == expected
     (folder / "text.txt").write_bytes(b"One, two\r\n\r\n{three}\r\n")
     assert read(folder / "text.txt") == [["One, two"], ["{three}"]]
+    pages = [{"text": "Save it as a.png", "url": address} for address in ("x/a.html", "x/b", "x/c.jpg")]
+    assert read(write_jsonl(folder / "pages.jsonl", pages)) == [["Save it as a.png"]] * 3
 
 
 def test_chat_formats(folder):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 
-from m4 import VLOOMConfig, VLOOMForCausalLM, VLOOMPreTrainedModelBase
+from m4 import DecoupledEmbedding, VLOOMConfig, VLOOMForCausalLM, VLOOMPreTrainedModelBase
 from m4.errors import UsageError
 from tests.tiny import CONNECTOR, GATED, TOKENS, TOWER, make_tokenizer, prompt
 
@@ -123,6 +123,38 @@ def test_a_users_own_architecture(backbones, architecture, tmp_path):
     assert 0.05 < model.bridge.weight.std() < 0.3
     model.save_pretrained(tmp_path)
     assert_close(architecture.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+class ForkConfig(hf.LlamaConfig):
+    model_type = "fork_of_llama"
+
+
+class Fork(VLOOMPreTrainedModelBase):
+    """As in the original m4: a config of its own, and the language model's weights under their own names."""
+
+    config_class = ForkConfig
+
+    def __init__(self, config, vision_model=None):
+        super().__init__(config)
+        self.vision_model = vision_model
+        self.model = hf.LlamaModel(config)
+        self.model.embed_tokens = DecoupledEmbedding(config.vocab_size, 2, config.hidden_size, partially_freeze=True)
+        self.post_init()
+
+
+def test_an_architecture_in_the_manner_of_the_original_m4(backbones, tmp_path):
+    config = ForkConfig(
+        **GATED, vocab_size=TOKENS, vision_model_name=backbones.vision("clip"), vision_model_params="{}"
+    )
+    model, ids = Fork.from_pretrained_models(backbones.language(), config=config), torch.tensor([[3, 4]])
+    assert_close(model.model(ids)[0], hf.AutoModel.from_pretrained(backbones.language())(ids)[0])
+    tower = hf.AutoModel.from_pretrained(backbones.vision("clip")).vision_model
+    assert_close(model.vision_model.state_dict(), tower.state_dict())
+    model.save_pretrained(tmp_path)
+    loaded = Fork.from_pretrained(tmp_path)
+    assert_close(loaded.state_dict(), model.state_dict())
+    assert not loaded.model.embed_tokens.weight.requires_grad
+    assert Fork.from_pretrained(tmp_path, is_resume=True).state_dict().keys() == model.state_dict().keys()
 
 
 def test_the_language_model_is_taken_out_of_a_multimodal_one(backbones, tmp_path):

@@ -182,6 +182,8 @@ def test_a_new_stage_starts_from_earlier_weights_with_other_parts_unfrozen(confi
     for name, weight in before.items():
         trains = name.startswith("language_model") and "additional" not in name
         assert torch.equal(after[name][: len(weight)], weight) != trains, name
+    assert vloom("train", config, *stage, f"train.output_dir={tmp_path / 'second'}", "model.freeze_connector=true") == 1
+    assert "model.freeze_connector was None and is True" in capsys.readouterr().err
     assert vloom("data", "check", config, *stage) == 0
     assert vloom("train", config, *stage, "model.fusion=inline") == 1
     assert "only freezing, tiles and the vocabulary" in capsys.readouterr().err

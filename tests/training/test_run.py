@@ -35,6 +35,11 @@ def test_the_smoke_config_learns_and_generates(tmp_path, capsys):
     batch = prompt(processor, "<image>A")
     continuation = model.generate(**batch, max_new_tokens=9)[0, batch.input_ids.shape[1] :]
     assert capsys.readouterr().out == processor.decode(continuation, skip_special_tokens=True) + "\n"
+    answers = []
+    for words in (["--chat", "--prompt", "What?"], ["--prompt", "User: <image>What?\nAssistant:"]):
+        assert vloom("generate", tmp_path, "--image", tmp_path / "a.png", "--num-beams", 2, *words) == 0
+        answers.append(capsys.readouterr().out)
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)

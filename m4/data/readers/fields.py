@@ -4,6 +4,7 @@ import base64
 import binascii
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property, partial
 from http.client import HTTPException
@@ -33,6 +34,7 @@ NAMES = {
     "choices": "choices options",
 }
 KNOWN = {name for names in NAMES.values() for name in names.split()}
+_ANY_FILE = ("url", "path", "filename", "filepath", "file_path")
 FETCH_SECONDS = 30
 
 
@@ -59,7 +61,11 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     for role, names in NAMES.items():
         if found := next((name for name in names.split() if name in present), None):
             columns[role] = found
-    pictorial = {field_name(name) for record in records for name, value in record.items() if looks_like_picture(value)}
+    # A sentence or a page's address may end in .png too, so a field is judged by most of its values.
+    votes: Counter[str] = Counter()
+    for name, value in (item for record in records for item in record.items() if item[1]):
+        votes[field_name(name)] += 1 if looks_like_picture(value) else -1
+    pictorial = {name for name, lead in votes.items() if lead > 0 and name != columns.get("text")}
     # A name may mislead: plain text has a `url` too, and pictures may be under any name.
     if columns.get("image") not in pictorial:
         if len(pictorial) == 1:
@@ -68,7 +74,7 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
             raise UsageError(
                 f"Several fields hold pictures: {sorted(pictorial)}. Choose one with columns: {{image: NAME}}."
             )
-        elif columns.get("image") in ("url", "path", "filename", "filepath", "file_path"):
+        elif columns.get("image") in _ANY_FILE and columns.get("text") in ("text", "content"):
             del columns["image"]
     for role, name in options.source.columns.items():
         if role not in NAMES:

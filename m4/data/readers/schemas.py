@@ -8,7 +8,7 @@ from m4.data.document import BadRecord, Document, Part, Picture, Text, Turn
 from m4.data.readers.fields import PictureFinder, field_name
 from m4.data.readers.table import Record
 from m4.errors import UsageError
-from m4.models.tokens import IMAGE
+from m4.processing.chat import content_of
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
@@ -110,9 +110,8 @@ def llava(fields: Fields) -> Document:
     messages = []
     for message in _objects(fields.listed("conversations")):
         role, text = message.get("from", message.get("role")), _string(message.get("value", message.get("content")))
-        pieces = [text] if _ROLES.get(str(role), role) == "assistant" else text.split(IMAGE)
-        content = [entry for piece in pieces for entry in ({"type": "image"}, {"type": "text", "text": piece})][1:]
-        messages.append({"role": role, "content": content})
+        is_answer = _ROLES.get(str(role), role) == "assistant"
+        messages.append({"role": role, "content": text if is_answer else content_of(text)})
     return _chat(messages, fields, needs_placeholders=True)
 
 

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO stages 1 to 3."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
@@ -26,6 +27,7 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
     """Inside, DeepSpeed shares our process group, and under stage 3 models are built sharded."""
     deepspeed = extra("deepspeed", "deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     # On a CPU, this optional op would be compiled first, for minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)

@@ -1,0 +1,59 @@
+"""The manual's code runs, its commands parse, and its generated files are current."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+import typer.main
+
+from m4.cli.app import app
+from tests.runs import ROOT
+from tests.tiny import picture
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_python_snippets_run(backbones, tmp_path, monkeypatch):
+    """On tiny backbones. Later snippets use the README's model and processor."""
+    monkeypatch.chdir(tmp_path)
+    picture(0).save("photo.jpg")
+    (tmp_path / "text.txt").write_text("A photo\nof a circle\n")
+    names = {}
+    for snippet in (snippet for page in PAGES for snippet in blocks(page, "python")):
+        snippet = snippet.replace("HuggingFaceTB/SmolLM2-135M", backbones.language())
+        exec(snippet.replace("google/siglip-base-patch16-224", backbones.vision("siglip")), names)
+    assert names["model"].connector.resampler.latents.grad is not None
+
+
+COMMANDS = [
+    found[1]
+    for page in PAGES
+    for block in blocks(page, "bash")
+    for found in re.finditer(r"(?:vloom|(?:-m|--module) m4) (.*)", block)
+    if "lmms-eval" not in block
+]
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_the_commands_parse(line):
+    words, command = shlex.split(line, comments=True), typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    command.make_context("vloom", list(words))
+    assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_generated_files_are_current():
+    for path, write in runpy.run_path(str(ROOT / "docs/generate.py"))["GENERATED"].items():
+        assert (ROOT / path).read_text() == write(), f"{path} is out of date: run make docs"
