@@ -61,6 +61,8 @@ def save_idefics(setting: Setting) -> dict:
             tie_word_embeddings=True,
             bos_token_id=0,
             eos_token_id=0,
+            # The padding row starts at zero, where RMS norms overflow the gradient, so it must not be BOS.
+            pad_token_id=2,
             cross_layer_interval=5,
             alpha_initializer="ones",
             use_resampler=True,

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from m4.models.language import decoder_layers
 from m4.models.vloom import VLOOMForCausalLM
 
 
+@cache
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What a large matrix product reaches here, per second: the ceiling for training."""
     on_gpu = device.type == "cuda"
     # A CPU without bf16 instructions takes minutes over a bf16 product.
-    side, dtype = (8192, dtype) if on_gpu else (768, torch.float32)
+    side, dtype = (8192, dtype) if on_gpu else (2048, torch.float32)
     matrix, best = torch.ones(side, side, device=device, dtype=dtype), float("inf")
-    for _ in range(4):
+    product = torch.zeros_like(matrix)
+    for _ in range(5):
         started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(torch.mm(matrix, matrix, out=product)[0, 0])
         best = min(best, time.perf_counter() - started)
     return 2 * side**3 / best
 

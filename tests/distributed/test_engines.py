@@ -149,6 +149,11 @@ def test_a_run_killed_outright_resumes_on_the_other_layout(config, tmp_path, kil
     assert_same_run(metrics(folder), expected)
 
 
+def test_zero3_without_a_launcher(config, tmp_path):
+    run(*launcher("python"), "m4", "train", config, "train.zero_stage=3", "train.steps=3", log=tmp_path / "log")
+    assert_same_run(metrics(tmp_path / "run"), train(config, tmp_path / "plain", "train.steps=3"))
+
+
 def test_under_accelerate_launch_a_silent_rank_ends_the_job(config, tmp_path):
     expected = train(config, tmp_path / "one", "train.schedule=constant", "train.warmup_steps=0")
     command = [BIN / "accelerate", "launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]

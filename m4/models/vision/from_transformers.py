@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, AutoImageProcessor, AutoModel, PreTrainedConfig
+from transformers.initialization import no_init_weights
 
 from m4.errors import UsageError
 from m4.models.sources import Source, changed_config, described_config, located
@@ -39,7 +41,9 @@ def build(config: PreTrainedConfig) -> nn.Module:
 
 
 def load(request: EncoderRequest) -> nn.Module:
-    encoder = build(describe(request)[0])
+    config = describe(request)[0]
+    with no_init_weights() if request.name else nullcontext():
+        encoder = build(config)
     if request.name:
         source, _ = located(request.name, request.params, request.hub_options)
         load_weights(encoder, WeightFiles.at(source), within=("vision_model", "vision_tower"))
