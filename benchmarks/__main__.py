@@ -7,13 +7,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
 Measure = Callable[..., dict]
 Rows = Iterator[tuple[str, str, str, str, str]]
+ROUNDS = 3
 
 
 def agree(ours: list[float], peer: list[float], tolerance: float) -> None:
@@ -26,22 +28,27 @@ def compared(name: str, ours: float, peer: float, target: str, digits: int = 1) 
 
 
 def pretraining(measure: Measure, tolerance: float) -> Rows:
-    ours, single, padded = (measure(f"training.pretraining_{side}") for side in ("ours", "peer", "padded"))
-    for peer in (single, padded):
-        agree(ours["loss"], peer["loss"], tolerance)
+    # The two are close, so they take turns: a machine's speed drifts by more than their difference.
+    rounds = [[measure(f"training.pretraining_{side}") for side in ("ours", "peer")] for _ in range(ROUNDS)]
+    ours, single = zip(*rounds, strict=True)
+    padded = [measure("training.pretraining_padded")]
+    for peer in (*single, *padded):
+        agree(ours[0]["loss"], peer["loss"], tolerance)
 
-    def speed(result: dict) -> float:
-        return median(
-            tokens / seconds for tokens, seconds in zip(result["tokens"][1:], result["seconds"][1:], strict=True)
-        )
+    def warm(results: Sequence[dict], key: str) -> list[float]:
+        return [value for result in results for value in result[key][1:]]
+
+    def speed(results: Sequence[dict]) -> float:
+        return median(map(truediv, warm(results, "tokens"), warm(results, "seconds")))
+
+    def memory(results: Sequence[dict]) -> float:
+        return median(result["peak_gib"] for result in results)
 
     yield compared("Pretraining, tokens/s, against one document at a time", speed(ours), speed(single), "1.15")
     yield compared("Pretraining, tokens/s, against padded batches of 4", speed(ours), speed(padded), "2.5")
-    yield compared(
-        "Pretraining, peak GiB, against padded batches of 4", ours["peak_gib"], padded["peak_gib"], "at most 0.33"
-    )
-    yield "Pretraining, share of a large matrix product's FLOP/s", f"{median(ours['mfu'][1:]):.0%}", "", "", ""
-    waiting = sum(ours["data_seconds"][1:]) / sum(ours["seconds"][1:])
+    yield compared("Pretraining, peak GiB, against padded batches of 4", memory(ours), memory(padded), "at most 0.33")
+    yield "Pretraining, share of a large matrix product's FLOP/s", f"{median(warm(ours, 'mfu')):.0%}", "", "", ""
+    waiting = sum(warm(ours, "data_seconds")) / sum(warm(ours, "seconds"))
     yield "Pretraining, share of a step spent waiting for data", f"{waiting:.1%}", "", "", "under 3%"
 
 

@@ -1,6 +1,5 @@
 """What the cases have in common: the random Idefics, our runs, and the same documents for the peer."""
 
-import resource
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from m4.training.optimizer import lr_factor
 from m4.training.preview import Preview
 from m4.training.run import train
 from m4.training.settings import RunSettings
+from m4.training.speed import peak_gib
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,7 @@ class Setting:
         return time.perf_counter()
 
     def peak_gib(self) -> float:
-        if self.device == "cuda":
-            return torch.cuda.max_memory_allocated() / 2**30
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        return peak_gib(torch.device(self.device))
 
     def run(self, name: str, model: dict, data: dict, **train: object) -> RunSettings:
         precision = "bf16" if self.device == "cuda" else "fp32"
@@ -89,11 +87,11 @@ def picture_mask(ids: torch.Tensor, image_id: int, pictures: int) -> torch.Tenso
     return ((ids == image_id).cumsum(1) - 1)[..., None] == torch.arange(pictures, device=ids.device)
 
 
-def train_ours(setting: Setting, run: RunSettings) -> dict:
+def train_ours(run: RunSettings) -> dict:
     train(run)
     lines = read_lines(Path(run.train.output_dir, "metrics.jsonl"))
     keys = ("loss", "tokens", "seconds", "data_seconds", "mfu")
-    return {key: [line[key] for line in lines] for key in keys} | {"peak_gib": setting.peak_gib()}
+    return {key: [line[key] for line in lines] for key in keys} | {"peak_gib": lines[-1]["peak_gib"]}
 
 
 def train_peer(setting: Setting, run: RunSettings, model: torch.nn.Module, batch_size: int, image_inputs) -> dict:

@@ -19,7 +19,7 @@ def _pretraining(setting: Setting) -> RunSettings:
 
 
 def pretraining_ours(setting: Setting) -> dict:
-    return train_ours(setting, _pretraining(setting))
+    return train_ours(_pretraining(setting))
 
 
 def pretraining_peer(setting: Setting, batch_size: int = 1) -> dict:
@@ -49,7 +49,7 @@ def _finetuning(setting: Setting) -> RunSettings:
 
 
 def finetuning_ours(setting: Setting) -> dict:
-    return train_ours(setting, _finetuning(setting))
+    return train_ours(_finetuning(setting))
 
 
 def finetuning_peer(setting: Setting) -> dict:

@@ -36,6 +36,15 @@ class Objective:
         return (self.weights * (losses + self.z_loss * logits.logsumexp(-1).square())).sum(), losses.detach()
 
 
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if hidden.dtype == weight.dtype == out.dtype and not torch.is_autocast_enabled(out.device.type):
+        torch.mm(hidden, weight.T, out=out)
+        if bias is not None:
+            out += bias
+    else:
+        out.copy_(F.linear(hidden, weight, bias))
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes the gradients while a chunk's logits are at hand: nothing is recomputed, nothing large is kept."""
 
@@ -60,25 +69,30 @@ class _ChunkedLoss(torch.autograd.Function):
         losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
         total = losses.new_zeros(())
         step = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, LOGITS_PER_CHUNK["cpu"]) // objective.num_tokens)
+        # One buffer, worked on in place: a fresh tensor of this size costs as much as the product that fills it.
+        buffer = losses.new_empty(min(step, len(hidden)), objective.num_tokens)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
             targets, weights = objective.targets[rows, None], objective.weights[rows, None]
-            logits = losses.new_empty(len(targets), objective.num_tokens)
-            logits[:, :split] = F.linear(hidden[rows], weight, bias)
+            logits = buffer[: len(targets)]
+            _project(hidden[rows], weight, bias, out=logits[:, :split])
             if added is not None:
                 logits[:, split:] = added[rows, : objective.num_tokens - split]
             logits = objective.transform(logits)
-            log_z = logits.logsumexp(-1, keepdim=True)
-            cross_entropy = log_z - logits.gather(1, targets)
+            cap = objective.transform.cap
+            slope = 1 - (logits / cap).square() if training and cap else None
+            right, highest = logits.gather(1, targets), logits.amax(-1, keepdim=True)
+            odds = logits.sub_(highest).exp_()
+            all_odds = odds.sum(-1, keepdim=True)
+            log_z = highest + all_odds.log()
+            cross_entropy = log_z - right
             losses[rows] = cross_entropy[:, 0]
             total += (weights * (cross_entropy + objective.z_loss * log_z.square())).sum()
             if not training:
                 continue
 
-            cap = objective.transform.cap
-            slope = None if cap is None else 1 - (logits / cap).square()
             weights = weights * objective.transform.scale
-            d_logits = logits.sub_(log_z).exp_().mul_(weights * (1 + 2 * objective.z_loss * log_z))
+            d_logits = odds.mul_(weights * (1 + 2 * objective.z_loss * log_z) / all_odds)
             d_logits.scatter_add_(1, targets, -weights)
             if slope is not None:
                 d_logits *= slope

@@ -27,7 +27,7 @@ from m4.training.lora import add_lora
 from m4.training.optimizer import trainable
 from m4.training.settings import RunSettings
 from m4.training.sharing import BackgroundPusher
-from m4.training.speed import compile_layers
+from m4.training.speed import compile_layers, matmul_flops
 from m4.training.start import dtype_for, first_model, loading_options
 from m4.training.stopping import FINISHED, StopRequests
 from m4.training.trackers import check_trackers
@@ -85,6 +85,8 @@ def _assemble(
     datasets, validation = open_sources(run.data)
     identity = ranks.on_main(lambda: run_folder.run_identity(run, datasets))
     checkpoint = run_folder.starting_point(run, identity)
+    # Now, before writing the frozen weights keeps the processors busy.
+    ceiling = sum(ranks.gather(matmul_flops(device, dtype)))
     if checkpoint:
         logger.info("Resuming from step %d.", checkpoint.progress.step)
         model = model_from_checkpoint(checkpoint, merge_adapters=False, **loading_options(run, dtype))
@@ -118,7 +120,7 @@ def _assemble(
     )
     if checkpoint:
         checkpoint.restore(engine)
-    return Trainer(run, model, engine, device, collate, datasets, validation, progress, identity)
+    return Trainer(run, model, engine, device, collate, datasets, validation, progress, identity, ceiling)
 
 
 def _announce(model: VLOOMForCausalLM, run: RunSettings) -> None:

@@ -27,8 +27,7 @@ from m4.training.logs import RunLog
 from m4.training.optimizer import lr_factor
 from m4.training.settings import RunSettings
 from m4.training.sharing import BackgroundPusher
-from m4.training.speed import FlopCounter, matmul_flops, profiled
-from m4.training.start import dtype_for
+from m4.training.speed import FlopCounter, peak_gib, profiled
 from m4.training.stopping import FINISHED, STOPPED, StopRequests
 from m4.training.tally import Tally, losses_by_source, mean, over_ranks
 from m4.training.trackers import Trackers
@@ -52,6 +51,8 @@ class Trainer:
     validation: list[Dataset]
     progress: Progress
     identity: dict[str, Any]
+    # The FLOP/s of all ranks' devices.
+    ceiling: float
 
     def __post_init__(self) -> None:
         self.folder = Path(self.run.train.output_dir)
@@ -60,7 +61,6 @@ class Trainer:
         self.validator = Validator(self.run, self.model, self.engine, self.device, collate, self.validation)
         self.cache = open_cache(self.model, self.run.train)
         self.flops = FlopCounter(self.model)
-        self.ceiling = sum(ranks.gather(matmul_flops(self.device, dtype_for(self.run.train.precision, self.device))))
 
     def train(self, stop: StopRequests, pusher: BackgroundPusher | None = None) -> str:
         """Run to the last step or a stop, save, and say which it was."""
@@ -135,7 +135,8 @@ class Trainer:
 
         positions = sum(batch.sources.numel() for batch in batches)
         hits = self.cache.take_hits() if self.cache else 0
-        *losses, objective, positions, hits = np.sum(ranks.gather([*sums.tolist(), positions, hits]), axis=0)
+        by_rank = np.array(ranks.gather([*sums.tolist(), positions, hits, peak_gib(self.device)]))
+        *losses, objective, positions, hits, _ = by_rank.sum(axis=0)
         tokens, pictures, seconds = tally.total("tokens"), tally.total("images"), time.perf_counter() - started
         flops = self.flops.count(tokens, tally.total("learned_tokens"), pictures, pictures - hits)
         return {
@@ -150,6 +151,7 @@ class Trainer:
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
             "mfu": float(flops / seconds / self.ceiling),
+            "peak_gib": float(by_rank[:, -1].max()),
         }
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:

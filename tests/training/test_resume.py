@@ -19,7 +19,8 @@ from tests.runs import column, launcher, metrics, started, train, vloom, wait_un
 
 
 def without_times(lines):
-    return [{key: value for key, value in line.items() if "second" not in key and key != "mfu"} for line in lines]
+    measured = ("seconds", "data_seconds", "tokens_per_second", "mfu", "peak_gib")
+    return [{key: value for key, value in line.items() if key not in measured} for line in lines]
 
 
 def final_weights(folder):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -92,6 +93,7 @@ def test_compiled_layers_and_the_profiler_change_no_loss(config, tmp_path, monke
     assert column(lines) == pytest.approx(column(expected), abs=1e-5)
     assert "Torch-Compiled Region" in (tmp_path / "run/profile/step-3.json").read_text()
     assert all(line["mfu"] > 0 and line["padding_share"] == 0 for line in lines)
+    assert psutil.Process().memory_info().rss / 2 < lines[-1]["peak_gib"] * 2**30 < psutil.virtual_memory().total
 
 
 def test_the_flops_counted_are_those_of_torchs_counter(backbones):
