@@ -2,13 +2,14 @@ from typing import Annotated
 
 import typer
 
-from m4.cli.options import Model
+from m4.cli.options import MaxTiles, Model
 
 
 def chat(
     model: Model,
     host: Annotated[str, typer.Option(help="Any other lets in everyone who can reach it.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 7860,
+    max_tiles: MaxTiles = None,
 ) -> None:
     """Talk to a model on a local page."""
     from m4.data.encoding import DocumentEncoder
@@ -17,6 +18,6 @@ def chat(
     from m4.evaluation.predictor import Predictor
     from m4.training.export import load_for_inference
 
-    loaded, processor = load_for_inference(model)
+    loaded, processor = load_for_inference(model, max_tiles)
     predictor = Predictor(loaded, DocumentEncoder(processor, EncodingSettings(fast_jpeg=False)))
     chat_page(predictor, model).launch(server_name=host, server_port=port, share=False, ssr_mode=False)

@@ -25,7 +25,7 @@ def check(
     """Read everything, and name each bad record. A config adds tokens, cuts and the packing fill."""
     from m4.training.config_file import load_run, load_source
 
-    if path.endswith((".yaml", ".yml")):
+    if path.lower().endswith((".yaml", ".yml")):
         from m4.training.preview import Preview
 
         report = Preview(load_run(Path(path), changes or [])).check(limit)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from m4.cli.options import AsJson, Model
+from m4.cli.options import AsJson, MaxTiles, Model
 from m4.cli.tables import print_table
 
 
@@ -25,6 +25,7 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(min=1, help="Score a seeded choice of this many samples.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="It changes no score.")] = 8,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: 40 for caption, 16 for vqa.")] = None,
+    max_tiles: MaxTiles = None,
     seed: Annotated[int, typer.Option(min=0, help="For the samples, the shots and the intervals.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Write the predictions to this JSONL file.")] = None,
     as_json: AsJson = False,
@@ -48,7 +49,7 @@ def evaluate(
         task, shots, select == "rices", prompt, limit, support_limit, batch_size, max_new_tokens, seed
     )
     with launch.joined(timedelta(hours=2), even_alone=False):
-        report, predictions = evaluation.run(*load_for_inference(model), dataset, examples)
+        report, predictions = evaluation.run(*load_for_inference(model, max_tiles), dataset, examples)
         if not ranks.is_main():
             return
     if out:

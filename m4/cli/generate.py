@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from m4.cli.options import Model
+from m4.cli.options import MaxTiles, Model
 
 
 def generate(
@@ -15,6 +15,7 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     num_beams: Annotated[int, typer.Option(min=1, help="Beam search, which cannot stream.")] = 1,
     seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
+    max_tiles: MaxTiles = None,
 ) -> None:
     """Continue a prompt, and print the continuation alone."""
     import torch
@@ -29,7 +30,7 @@ def generate(
     pictures = [load_image(path) for path in image or []]
     if not pictures and not prompt:
         raise UsageError("Give --image, --prompt or both.")
-    loaded, processor = load_for_inference(model)
+    loaded, processor = load_for_inference(model, max_tiles)
     text = prompt if IMAGE in prompt else IMAGE * len(pictures) + prompt
     if chat:
         text = processor.apply_chat_template(

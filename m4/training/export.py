@@ -58,10 +58,11 @@ def load_model(source: str | Path, **options: Any) -> VLOOMForCausalLM:
     )
 
 
-def load_for_inference(source: str | Path) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:
+def load_for_inference(source: str | Path, max_tiles: int | None = None) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:
     """On a GPU if there is one; else in fp32, which a CPU runs faster than bf16."""
     on_gpu = torch.cuda.is_available()
-    model = load_model(source, dtype=None if on_gpu else torch.float32)
+    changes = {} if max_tiles is None else {"max_tiles_per_side": max_tiles}
+    model = load_model(source, dtype=None if on_gpu else torch.float32, **changes)
     return model.to("cuda" if on_gpu else "cpu"), VLOOMProcessor.for_model(model)
 
 

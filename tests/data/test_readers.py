@@ -213,6 +213,28 @@ def test_chat_formats(folder):
     assert read(folder / "llava.json") == [f"It has 1 image placeholders for {count} pictures." for count in (2, 0)]
 
 
+def test_a_role_may_be_padded_but_not_unknown(folder):
+    def chat(last_role):
+        return {"conversations": [{"from": role, "value": "x"} for role in (" Human ", "GPT", "human", last_role)]}
+
+    good, bad = read(write_jsonl(folder / "chat.jsonl", [chat("gpt "), chat("gtp")]))
+    assert good == ["user:", "(x)", "assistant:", "x"] * 2
+    assert "role is 'gtp'" in bad
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("a.txt", ["one", "two"]),
+        ("a.csv", ["text,id", "one,1", "two,2"]),
+        ("a.jsonl", ['{"text": "one"}', '{"text": "two"}']),
+    ],
+)
+def test_lines_may_end_with_cr_alone(tmp_path, name, lines):
+    (tmp_path / name).write_bytes("\r".join([*lines, ""]).encode())
+    assert read(tmp_path / name) == [["one"], ["two"]]
+
+
 def test_urls_are_fetched_only_when_asked_for(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -146,6 +146,21 @@ def test_idefics3_comes_in_with_the_same_ids_pixels_logits_and_text(tmp_path, ki
         assert torch.equal(ours.generate(**own, max_new_tokens=5), stock.generate(**batch, max_new_tokens=5))
 
 
+def test_a_command_can_ask_for_whole_pictures(tmp_path, capsys):
+    stock, processor = save_idefics3(tmp_path)
+    picture(1, (40, 13)).save(tmp_path / "wide.png")
+    said = []
+    for split, options in ((True, []), (False, ["--max-tiles", "1"])):
+        batch = processor(text="<image>A", images=[picture(1, (40, 13))], do_image_splitting=split, return_tensors="pt")
+        new = stock.generate(**batch, max_new_tokens=12)[0, batch.input_ids.shape[1] :]
+        capsys.readouterr()
+        command = "generate", tmp_path, "--image", tmp_path / "wide.png", "--prompt", "A", "--max-new-tokens", "12"
+        assert vloom(*command, *options) == 0
+        said.append(capsys.readouterr().out)
+        assert said[-1] == processor.decode(new, skip_special_tokens=True) + "\n"
+    assert said[0] != said[1]
+
+
 def test_an_imported_model_trains_and_goes_out_again(config, tmp_path):
     save_idefics3(tmp_path / "in")
     model = f"model={{pretrained: {tmp_path / 'in'}, lora: {{rank: 2}}, max_tiles_per_side: 2}}"

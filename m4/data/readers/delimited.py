@@ -38,8 +38,6 @@ class DelimitedTable(LineTable):
         if not first:
             return
         texts = [line.decode(errors="replace") for _, line in first]
-        if "\r" in texts[0].strip():
-            raise UnreadableFile(f"{self.place} ends its lines with CR alone. Save it with LF or CRLF.")
         number, self.delimiter, familiar = find_header(texts, self.options.source.columns.values())
         if not familiar:
             number = 0

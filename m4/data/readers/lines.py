@@ -19,6 +19,10 @@ def utf8_content(place: Place, options: Options) -> Content:
             content.held = decode(content.read(), encoding).encode()
         except BadRecord as error:
             raise UnreadableFile(f"{place}: {error}") from None
+    # Some spreadsheets on macOS still end lines with CR alone.
+    start = content.read(0, 2**16)
+    if b"\r" in start[:-1] and b"\n" not in start:
+        content.held = b"\n".join(content.read().splitlines())
     return content
 
 

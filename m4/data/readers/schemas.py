@@ -10,7 +10,8 @@ from m4.data.readers.table import Record
 from m4.errors import UsageError
 from m4.processing.chat import content_of
 
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+_ROLES |= {role: role for role in ("user", "assistant", "system", "developer", "tool", "function", "ipython")}
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,9 @@ def llava(fields: Fields) -> Document:
     """`<image>` in a question is where a picture goes."""
     messages = []
     for message in _objects(fields.listed("conversations")):
-        role, text = message.get("from", message.get("role")), _string(message.get("value", message.get("content")))
-        is_answer = _ROLES.get(str(role), role) == "assistant"
-        messages.append({"role": role, "content": text if is_answer else content_of(text)})
+        role = _role(message.get("from", message.get("role")))
+        text = _string(message.get("value", message.get("content")))
+        messages.append({"role": role, "content": text if role == "assistant" else content_of(text)})
     return _chat(messages, fields, needs_placeholders=True)
 
 
@@ -139,12 +140,19 @@ def _objects(entries: list[Any]) -> list[Record]:
     return entries
 
 
+def _role(name: Any) -> str:
+    """An unknown one is refused: it may be a misspelt assistant, whose answers would go unlearned."""
+    role = _ROLES.get(str(name).strip().lower())
+    if role is None:
+        raise BadRecord(f"A turn's role is {name!r:.60}, not one of {', '.join(_ROLES)}.")
+    return role
+
+
 def _chat(turns: list[Record], fields: Fields, needs_placeholders: bool = False, first_learned: int = 0) -> Document:
     """Placeholders take the record's pictures in order. Without any, the pictures open the user's first turn."""
     parts: list[Part | None] = []
     for number, turn in enumerate(turns):
-        role = _string(turn.get("role")).lower()
-        role, content = _ROLES.get(role, role), turn.get("content")
+        role, content = _role(turn.get("role")), turn.get("content")
         parts.append(Turn(role))
         for entry in _objects(content) if isinstance(content, list) else [{"type": "text", "text": content}]:
             if entry.get("type") in ("image", "image_url"):
