@@ -1,3 +1,5 @@
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,5 +18,7 @@ def export(
     """Write a checkpoint or a model as a folder for from_pretrained."""
     from m4.training import export
 
-    export.export(source, out, format)
+    # Saving imports DeepSpeed, which logs to standard output.
+    with redirect_stdout(sys.stderr):
+        export.export(source, out, format)
     print(out)

@@ -7,7 +7,7 @@ import torch
 
 from m4.models.loss import LOGITS_PER_CHUNK
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.engines.zero import MAX_BUCKET
+from m4.training.engines.zero_config import buffer_sizes
 from m4.training.optimizer import part_of
 from m4.training.settings import RunSettings
 from m4.training.start import dtype_for, weightless_model
@@ -58,12 +58,14 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
     memory = [
         Memory((total - trained) * width + trained * 4, trained * (8 if devices > 1 else 4), trained * 8, activations)
     ]
+    buffers = buffer_sizes(total, trained)
     for stage in (1, 2, 3):
         weights = total * width
         if stage == 3:
-            # The module that runs is whole, and so is the one being fetched.
-            weights = (0 if run.train.offload_parameters else weights // devices) + 2 * largest * width
-        gradients = trained * width // (devices if stage > 1 else 1) + min(trained, MAX_BUCKET) * width
+            # The module that runs is whole, and so are those fetched ahead.
+            whole = largest + buffers["stage3_max_live_parameters"]
+            weights = (0 if run.train.offload_parameters else weights // devices) + whole * width
+        gradients = trained * width // (devices if stage > 1 else 1) + buffers["reduce_bucket_size"] * width
         # An fp32 copy, two moments and, during the update, an fp32 gradient.
         optimizer = 0 if run.train.offload_optimizer else trained * 16 // devices
         memory.append(Memory(weights, gradients, optimizer, activations))

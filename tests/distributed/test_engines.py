@@ -1,6 +1,7 @@
 """Two ranks under every engine, against one process."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -149,8 +150,12 @@ def test_a_run_killed_outright_resumes_on_the_other_layout(config, tmp_path, kil
     assert_same_run(metrics(folder), expected)
 
 
-def test_zero3_without_a_launcher(config, tmp_path):
-    run(*launcher("python"), "m4", "train", config, "train.zero_stage=3", "train.steps=3", log=tmp_path / "log")
+def test_zero3_without_a_launcher_never_gathers_the_language_model(config, tmp_path):
+    # Only what keeps small weights whole is switched off: prefetching is as a user gets it.
+    overrides = "train.zero_stage=3", "train.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"
+    command = *launcher("python"), "tests.distributed.watch_gathers", "train", config, "train.steps=3", *overrides
+    output = run(*command, log=tmp_path / "log")
+    assert 0 < float(re.search(r"most gathered: (\S+)", output)[1]) < 0.5
     assert_same_run(metrics(tmp_path / "run"), train(config, tmp_path / "plain", "train.steps=3"))
 
 

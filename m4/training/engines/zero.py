@@ -1,8 +1,10 @@
 """DeepSpeed's ZeRO stages 1 to 3."""
 
+import ctypes
 import logging
+import platform
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -16,10 +18,17 @@ from m4.distributed import ranks, zero
 from m4.errors import extra
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.engines import STATE_KINDS, guarded
+from m4.training.engines.zero_config import buffer_sizes
 from m4.training.optimizer import create_moments, make_optimizer, trainable
 from m4.training.settings import TrainSettings
 
-MAX_BUCKET = 200_000_000
+_M_MMAP_THRESHOLD = -3
+
+
+def _give_freed_tensors_back() -> None:
+    """glibc would keep the hole that each whole weight leaves between the shards, and so undo the sharding."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 @contextmanager
@@ -31,6 +40,8 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
     # On a CPU, this optional op would be compiled first, for minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
+    if config["zero_optimization"]["stage"] == 3 and not torch.cuda.is_available():
+        _give_freed_tensors_back()
     # transformers keeps only a weak reference to it.
     _alive = HfDeepSpeedConfig(config)
     try:
@@ -39,17 +50,19 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(zero.full_shape(parameter).numel() for parameter in parameters)
+
+
 class ZeroEngine:
     def __init__(self, model: VLOOMForCausalLM, settings: TrainSettings, config: dict[str, Any]) -> None:
         import deepspeed
 
         self.parameters, self.stage = trainable(model), settings.zero_stage
         self.accumulation = config["gradient_accumulation_steps"]
+        sizes = buffer_sizes(_count(model.parameters()), _count(self.parameters.values()))
         config = deepcopy(config)
-        # The default buckets take gigabytes however little trains.
-        bucket = min(MAX_BUCKET, sum(zero.full_shape(parameter).numel() for parameter in self.parameters.values()))
-        for name in ("reduce_bucket_size", "allgather_bucket_size"):
-            config["zero_optimization"].setdefault(name, bucket + bucket % 2)
+        config["zero_optimization"] = sizes | config["zero_optimization"]
         self.optimizer = make_optimizer(model, settings)
         self.engine, self.sharder, _, _ = deepspeed.initialize(
             model=model, optimizer=self.optimizer, config=config, dist_init_required=False

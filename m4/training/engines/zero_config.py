@@ -55,6 +55,16 @@ def deepspeed_config(settings: TrainSettings, world_size: int, *, bf16: bool, on
     return derived
 
 
+def buffer_sizes(parameters: int, trainable: int) -> dict[str, int]:
+    """DeepSpeed's defaults suit large models that train whole. They would prefetch all of a small one."""
+    bucket = 2 * min(100_000_000, max(500, trainable // 16))
+    return {
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "stage3_max_live_parameters": min(1_000_000_000, parameters // 16),
+    }
+
+
 def _users_config(given: str | dict[str, Any] | None) -> dict[str, Any]:
     if not isinstance(given, str):
         return given or {}
