@@ -1,8 +1,9 @@
 """A page on which to talk to a model, with several pictures and turns."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -53,6 +54,26 @@ def stream(predictor: Predictor, prompt: Document, max_new_tokens: int, temperat
             closed.set()
 
 
+def _with_text(change: Callable[[str], str], value: Any) -> Any:
+    """Gradio's messages, or any part of them, with every text changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [_with_text(change, entry) for entry in value]
+    if isinstance(value, dict):
+        return value | {key: _with_text(change, value[key]) for key in ("content", "text") if key in value}
+    return value
+
+
+def _plain_chatbot(gradio: Any) -> Any:
+    """Gradio shows HTML even with Markdown off, so text is escaped on its way to the page, and restored from it."""
+    chatbot = gradio.Chatbot(render_markdown=False, latex_delimiters=[], buttons=[], height="65vh", show_label=False)
+    to_page, from_page = chatbot.postprocess, chatbot.preprocess
+    chatbot.postprocess = lambda value: to_page(_with_text(partial(html.escape, quote=False), value))
+    chatbot.preprocess = lambda payload: _with_text(html.unescape, from_page(payload))
+    return chatbot
+
+
 def chat_page(predictor: Predictor, title: str) -> Any:
     gradio = extra("gradio", "chat")
 
@@ -68,7 +89,7 @@ def chat_page(predictor: Predictor, title: str) -> Any:
         respond,
         multimodal=True,
         title=html.escape(title),
-        chatbot=gradio.Chatbot(render_markdown=False, height="65vh", show_label=False),
+        chatbot=_plain_chatbot(gradio),
         textbox=gradio.MultimodalTextbox(
             file_types=["image"], file_count="multiple", placeholder="Add pictures, and ask"
         ),
