@@ -13,6 +13,7 @@ from m4.data.readers.shapes import COLOURS, SHAPES, Shapes
 from m4.data.settings import EncodingSettings
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
+from m4.training.memory import give_freed_tensors_back
 
 NEW_TOKENS = 48
 BOUNDARY, IMAGE = 49152, 49153
@@ -86,6 +87,7 @@ def ranking(setting: Setting) -> dict:
 
 def row(setting: Setting, length: int, pictures: int) -> dict:
     """Forward and backward, with activation checkpointing, over a row of 512-token documents."""
+    give_freed_tensors_back(torch.device(setting.device))
     model = _ours(setting, 32).train()
     model.activation_checkpointing_enable()
     documents = length // 512

@@ -10,11 +10,11 @@ import transformers as hf
 
 from m4.models import tokens
 from m4.training.logs import read_lines
+from m4.training.memory import peak_gib
 from m4.training.optimizer import lr_factor
 from m4.training.preview import Preview
 from m4.training.run import train
 from m4.training.settings import RunSettings
-from m4.training.speed import peak_gib
 
 
 @dataclass(frozen=True)

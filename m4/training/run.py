@@ -24,6 +24,7 @@ from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
 from m4.training.export import export_checkpoint, model_from_checkpoint
 from m4.training.lora import add_lora
+from m4.training.memory import give_freed_tensors_back
 from m4.training.optimizer import trainable
 from m4.training.settings import RunSettings
 from m4.training.sharing import BackgroundPusher
@@ -48,6 +49,8 @@ def train(run: RunSettings) -> str:
         if not ranks.is_main():
             logging.getLogger("m4").setLevel(logging.ERROR)
         dtype = dtype_for(settings.precision, device)
+        if settings.zero_stage == 3 or settings.activation_checkpointing:
+            give_freed_tensors_back(device)
         zero_config = None
         if settings.zero_stage:
             on_gpu = device.type == "cuda"

@@ -1,6 +1,5 @@
 """How fast a run is, and the switches that show or change it."""
 
-import resource
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -29,13 +28,6 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         float(torch.mm(matrix, matrix, out=product)[0, 0])
         best = min(best, time.perf_counter() - started)
     return 2 * side**3 / best
-
-
-def peak_gib(device: torch.device) -> float:
-    """So far: of tensors on a GPU, or of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 class FlopCounter:

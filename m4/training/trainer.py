@@ -24,10 +24,11 @@ from m4.training.display import Display
 from m4.training.engines import Engine
 from m4.training.feature_cache import open_cache
 from m4.training.logs import RunLog
+from m4.training.memory import peak_gib
 from m4.training.optimizer import lr_factor
 from m4.training.settings import RunSettings
 from m4.training.sharing import BackgroundPusher
-from m4.training.speed import FlopCounter, peak_gib, profiled
+from m4.training.speed import FlopCounter, profiled
 from m4.training.stopping import FINISHED, STOPPED, StopRequests
 from m4.training.tally import Tally, losses_by_source, mean, over_ranks
 from m4.training.trackers import Trackers

@@ -1,8 +1,6 @@
 """DeepSpeed's ZeRO stages 1 to 3."""
 
-import ctypes
 import logging
-import platform
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,14 +20,6 @@ from m4.training.engines.zero_config import buffer_sizes
 from m4.training.optimizer import create_moments, make_optimizer, trainable
 from m4.training.settings import TrainSettings
 
-_M_MMAP_THRESHOLD = -3
-
-
-def _give_freed_tensors_back() -> None:
-    """glibc would keep the hole that each whole weight leaves between the shards, and so undo the sharding."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
-
 
 @contextmanager
 def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
@@ -40,8 +30,6 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
     # On a CPU, this optional op would be compiled first, for minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
-    if config["zero_optimization"]["stage"] == 3 and not torch.cuda.is_available():
-        _give_freed_tensors_back()
     # transformers keeps only a weak reference to it.
     _alive = HfDeepSpeedConfig(config)
     try:
