@@ -1,4 +1,4 @@
-# Captions for Fashion-MNIST, with both backbones frozen. The data is an image folder: see docs/data.md.
+# Captions for Fashion-MNIST, with both backbones frozen. `make data/fashion` builds the data.
 model:
   language_model_name: HuggingFaceTB/SmolLM2-135M
   vision_model_name: facebook/dinov2-small

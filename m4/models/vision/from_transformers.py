@@ -25,7 +25,7 @@ def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
         config = described_config(request.params, "vision_model")
         return config, ImageSettings(size=request.image_size or config.image_size)
     source, changes = located(request.name, request.params, request.hub_options)
-    whole = source.config()
+    whole = _whole_config(source)
     config = changed_config(getattr(whole, "vision_config", whole), changes, "vision_model_params")
     if type(config) not in MODEL_MAPPING or "pixel_values" not in _forward_arguments(MODEL_MAPPING[type(config)]):
         raise UsageError(f"{request.name!r} is a {config.model_type} model, not a vision encoder.")
@@ -55,6 +55,20 @@ def encode(encoder: Any, pixels: Tensor) -> Tensor:
     interpolates = resized and "interpolate_pos_encoding" in _forward_arguments(type(encoder))
     options = {"interpolate_pos_encoding": True} if interpolates else {}
     return as_tokens(encoder(pixel_values=pixels, **options).last_hidden_state)
+
+
+def _whole_config(source: Source) -> PreTrainedConfig:
+    """Without transformers' warnings about the token ids of a text tower, which is never built here."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "_token_id" not in record.getMessage()
+
+    theirs = logging.getLogger("transformers.configuration_utils")
+    theirs.addFilter(is_relevant)
+    try:
+        return source.config()
+    finally:
+        theirs.removeFilter(is_relevant)
 
 
 def _forward_arguments(model_class: Any) -> list[str]:
