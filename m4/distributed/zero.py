@@ -26,6 +26,10 @@ def full_shape(tensor: Tensor) -> torch.Size:
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
+def full_size(tensors: Iterable[Tensor]) -> int:
+    return sum(full_shape(tensor).numel() for tensor in tensors)
+
+
 def gathered(tensors: Iterable[Tensor], *, write: bool = False) -> AbstractContextManager[Any]:
     """Make tensors whole for a while. With `write`, what the first rank leaves in them is kept."""
     shards = [tensor for tensor in tensors if is_sharded(tensor)]

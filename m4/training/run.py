@@ -127,8 +127,7 @@ def _assemble(
 
 
 def _announce(model: VLOOMForCausalLM, run: RunSettings) -> None:
-    sizes = [(zero.full_shape(weight).numel(), weight.requires_grad) for weight in model.parameters()]
-    trained, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    trained, total = zero.full_size(trainable(model).values()), zero.full_size(model.parameters())
     logger.info("Training %s of %s parameters on %d rank(s).", f"{trained:,}", f"{total:,}", ranks.world_size())
     if run.data.packing and not model.traits.isolates_documents:
         logger.warning(

@@ -141,7 +141,9 @@ def test_the_chat_streams_an_answer_to_several_turns(backbones, trained):
     updates = list(stream(predictor, prompt, 8, 0))
     assert len(updates) > 1 and updates[-1] == predictor.generate([prompt], 8)[0].lstrip()
 
-    chatbot, text = chat_page(predictor, "title").chatbot, "<b>1 &lt; 2</b>"
+    page = chat_page(predictor, "title")
+    assert page.multimodal
+    chatbot, text = page.chatbot, "<b>1 &lt; 2</b>"
     sent = chatbot.postprocess([{"role": "user", "content": [text]}, {"role": "assistant", "content": text}])
     assert [message.content[0].text for message in sent.root] == ["&lt;b&gt;1 &amp;lt; 2&lt;/b&gt;"] * 2
     assert [message["content"][0]["text"] for message in chatbot.preprocess(sent)] == [text] * 2

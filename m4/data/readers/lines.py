@@ -10,17 +10,20 @@ from m4.data.document import BadRecord
 from m4.data.places import Place
 from m4.data.readers.table import Content, Options, Record, Table, UnreadableFile, decode
 
+_START_BYTES = 2**16
+
 
 def utf8_content(place: Place, options: Options) -> Content:
     content = Content(place)
-    encoding = options.source.encoding or json.detect_encoding(content.read(0, 4))
+    start = content.read(0, _START_BYTES)
+    encoding = options.source.encoding or json.detect_encoding(start)
     if not codecs.lookup(encoding).name.startswith("utf-8"):
         try:
             content.held = decode(content.read(), encoding).encode()
         except BadRecord as error:
             raise UnreadableFile(f"{place}: {error}") from None
+        start = content.read(0, _START_BYTES)
     # Some spreadsheets on macOS still end lines with CR alone.
-    start = content.read(0, 2**16)
     if b"\r" in start[:-1] and b"\n" not in start:
         content.held = b"\n".join(content.read().splitlines())
     return content

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -38,17 +38,13 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
-def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(zero.full_shape(parameter).numel() for parameter in parameters)
-
-
 class ZeroEngine:
     def __init__(self, model: VLOOMForCausalLM, settings: TrainSettings, config: dict[str, Any]) -> None:
         import deepspeed
 
         self.parameters, self.stage = trainable(model), settings.zero_stage
         self.accumulation = config["gradient_accumulation_steps"]
-        sizes = buffer_sizes(_count(model.parameters()), _count(self.parameters.values()))
+        sizes = buffer_sizes(zero.full_size(model.parameters()), zero.full_size(self.parameters.values()))
         config = deepcopy(config)
         config["zero_optimization"] = sizes | config["zero_optimization"]
         self.optimizer = make_optimizer(model, settings)
