@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from m4.models import tokens
+from m4.models.language import tokens
 from m4.training.logs import read_lines
 from m4.training.memory import peak_gib
 from m4.training.optimizer import lr_factor

@@ -8,22 +8,24 @@ if TYPE_CHECKING:
     from m4.data.text_completion import text_completion_dataset as text_completion_dataset
     from m4.models.base import VLOOMPreTrainedModelBase as VLOOMPreTrainedModelBase
     from m4.models.config import VLOOMConfig as VLOOMConfig
-    from m4.models.decoupled import DecoupledEmbedding as DecoupledEmbedding
-    from m4.models.decoupled import DecoupledLinear as DecoupledLinear
+    from m4.models.language.decoupled import DecoupledEmbedding as DecoupledEmbedding
+    from m4.models.language.decoupled import DecoupledLinear as DecoupledLinear
+    from m4.models.language.vocabulary import (
+        smart_tokenizer_and_embedding_resize as smart_tokenizer_and_embedding_resize,
+    )
     from m4.models.vloom import VLOOMForCausalLM as VLOOMForCausalLM
-    from m4.models.vocabulary import smart_tokenizer_and_embedding_resize as smart_tokenizer_and_embedding_resize
     from m4.processing.processor import VLOOMProcessor as VLOOMProcessor
 
 # Imported on first use, so that `vloom --help` does not wait for torch.
 _HOMES = {
-    "DecoupledEmbedding": "m4.models.decoupled",
-    "DecoupledLinear": "m4.models.decoupled",
+    "DecoupledEmbedding": "m4.models.language.decoupled",
+    "DecoupledLinear": "m4.models.language.decoupled",
     "VLOOMConfig": "m4.models.config",
     "VLOOMForCausalLM": "m4.models.vloom",
     "VLOOMPreTrainedModelBase": "m4.models.base",
     "VLOOMProcessor": "m4.processing.processor",
     "padded_collate": "m4.data.padding",
-    "smart_tokenizer_and_embedding_resize": "m4.models.vocabulary",
+    "smart_tokenizer_and_embedding_resize": "m4.models.language.vocabulary",
     "text_completion_dataset": "m4.data.text_completion",
 }
 __all__ = list(_HOMES)

@@ -22,7 +22,7 @@ def generate(
     from transformers import TextStreamer
 
     from m4.errors import UsageError
-    from m4.models.tokens import IMAGE
+    from m4.models.language.tokens import IMAGE
     from m4.processing.chat import content_of
     from m4.processing.images import load_image
     from m4.training.export import load_for_inference

@@ -10,8 +10,8 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.evaluation.predictor import Predictor
+from m4.models.language.tokens import IMAGE
 from m4.models.loss import IGNORE_INDEX
-from m4.models.tokens import IMAGE
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 

@@ -15,14 +15,15 @@ from transformers.modeling_utils import local_torch_dtype
 from m4.distributed import ranks, zero
 from m4.errors import UsageError, some_of
 from m4.hub.models import push_saved
-from m4.models import arguments, initialization, vision
+from m4.models import vision
 from m4.models.config import VLOOMConfig
-from m4.models.decoupled import DecoupledEmbedding, DecoupledLinear
 from m4.models.idefics.reading import foreign_format, imported_weights
-from m4.models.pretrained_language import load_language_model
-from m4.models.resolve import forget_backbones
-from m4.models.sources import Source, located, take_hub_options
-from m4.models.weights import WeightFiles, load_weights
+from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
+from m4.models.loading import arguments, initialization
+from m4.models.loading.pretrained_language import load_language_model
+from m4.models.loading.resolve import forget_backbones
+from m4.models.loading.sources import Source, located, take_hub_options
+from m4.models.loading.weights import WeightFiles, load_weights
 
 PathLike = str | os.PathLike[str]
 # The image size and hub options of the composition under way: override_vision_model's signature has no place for them.

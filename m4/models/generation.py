@@ -10,7 +10,7 @@ from transformers import Cache, GenerationMixin
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models import layout
-from m4.models.cross_attention import Pictures
+from m4.models.fusion.blocks import Pictures
 
 
 def remember_pictures(cache: Cache | None, pictures: Pictures | None, last_seen: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from m4.models.traits import LogitTransform
+from m4.models.language.traits import LogitTransform
 
 IGNORE_INDEX = -100
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}

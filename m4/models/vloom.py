@@ -17,14 +17,14 @@ from m4.errors import UsageError
 from m4.models import layout, vision
 from m4.models.base import VLOOMPreTrainedModelBase
 from m4.models.config import VLOOMConfig
-from m4.models.connector import Connector
-from m4.models.cross_attention import KEYWORD, Pictures, Tiles, View, attach_blocks
-from m4.models.decoupled import check_token_ids
+from m4.models.fusion.blocks import KEYWORD, Pictures, Tiles, View, attach_blocks
+from m4.models.fusion.connector import Connector
 from m4.models.generation import PictureGenerationMixin, recall_pictures, remember_pictures
-from m4.models.language import build_language_model, decoder_layers
+from m4.models.language.building import build_language_model, decoder_layers
+from m4.models.language.decoupled import check_token_ids
+from m4.models.language.traits import LanguageTraits, LogitTransform, measure_traits, probing
+from m4.models.loading.resolve import resolve
 from m4.models.loss import IGNORE_INDEX, Objective
-from m4.models.resolve import resolve
-from m4.models.traits import LanguageTraits, LogitTransform, measure_traits, probing
 
 logger = logging.getLogger(__name__)
 

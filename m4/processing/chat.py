@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from m4.errors import UsageError, first_line
-from m4.models.tokens import IMAGE
+from m4.models.language.tokens import IMAGE
 from m4.processing.spans import Span, SpanTokenizer
 
 # Marks the end of an answer on its way through the template.

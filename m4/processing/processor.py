@@ -10,11 +10,11 @@ from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTraine
 
 from m4.errors import UsageError
 from m4.hub.models import push_saved
-from m4.models import tokens
 from m4.models.config import FORMAT_VERSION, VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
-from m4.models.resolve import resolve
-from m4.models.sources import PINS, Source, take_hub_options
+from m4.models.language import tokens
+from m4.models.loading.resolve import resolve
+from m4.models.loading.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
 from m4.processing.chat import multimodal_template
 from m4.processing.images import load_image

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from m4.models.tokens import BOUNDARY, GLOBAL_VIEW, IMAGE, TILE
+from m4.models.language.tokens import BOUNDARY, GLOBAL_VIEW, IMAGE, TILE
 
 _PICTURES = re.compile(f"(?:{BOUNDARY})?((?:{IMAGE}(?:{BOUNDARY})?)+)")
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from m4.errors import UsageError
-from m4.models.tokens import MARKUP
+from m4.models.language.tokens import MARKUP
 
 # Unicode sets these aside for a program's private use.
 _OPEN, _CLOSE, _ESCAPE = "\ufdd0", "\ufdd1", "\ufdd2"

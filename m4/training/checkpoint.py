@@ -10,8 +10,8 @@ from typing import Any
 from m4 import files
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
+from m4.models.loading.weights import WeightFiles
 from m4.models.vloom import VLOOMForCausalLM
-from m4.models.weights import WeightFiles
 from m4.processing.processor import VLOOMProcessor
 from m4.training import lora, tensor_store
 from m4.training.engines import STATE_KINDS, Engine

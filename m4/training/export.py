@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from m4 import files
 from m4.errors import UsageError
 from m4.hub.models import TRAINING_FILE, public_name
+from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
 from m4.models.vloom import VLOOMForCausalLM
-from m4.models.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
 from m4.processing.processor import VLOOMProcessor
 from m4.processing.stock import write_stock_folder
 from m4.training.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint

@@ -8,9 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from m4.distributed import zero
 from m4.errors import UsageError
-from m4.models.initialization import seeded
+from m4.models.loading.initialization import seeded
+from m4.models.loading.weights import WeightFiles
 from m4.models.vloom import VLOOMForCausalLM
-from m4.models.weights import WeightFiles
 from m4.training.settings import LoraSettings
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"

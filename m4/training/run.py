@@ -13,8 +13,8 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.readers import open_sources
 from m4.distributed import launch, ranks, zero
 from m4.errors import UsageError
+from m4.models.loading.weights import load_weights
 from m4.models.vloom import VLOOMForCausalLM
-from m4.models.weights import load_weights
 from m4.processing.processor import VLOOMProcessor
 from m4.training import run_folder
 from m4.training.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen

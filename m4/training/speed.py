@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from m4.distributed import ranks, zero
-from m4.models.language import decoder_layers
+from m4.models.language.building import decoder_layers
 from m4.models.vloom import VLOOMForCausalLM
 
 

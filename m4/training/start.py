@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from m4.errors import UsageError
-from m4.models.tokens import add_tokens
+from m4.models.language.tokens import add_tokens
+from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
 from m4.models.vloom import VLOOMForCausalLM
-from m4.models.vocabulary import smart_tokenizer_and_embedding_resize
 from m4.processing.processor import VLOOMProcessor
 from m4.training.export import description_of, load_model
 from m4.training.lora import add_lora

@@ -15,7 +15,7 @@ from torch import Tensor
 from m4 import files
 from m4.distributed import ranks
 from m4.errors import UsageError, first_line
-from m4.models.weights import WeightFiles
+from m4.models.loading.weights import WeightFiles
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -6,7 +6,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
-from m4.models import tokens
+from m4.models.language import tokens
 from tests.runs import column, train, vloom
 from tests.tiny import GATED, SHAPE, TOKENS, TOWER, make_tokenizer, picture
 

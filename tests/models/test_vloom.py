@@ -13,8 +13,8 @@ from transformers import TextIteratorStreamer
 
 from m4.errors import UsageError
 from m4.models import layout, loss
-from m4.models.cross_attention import Tiles
-from m4.models.traits import LanguageTraits
+from m4.models.fusion.blocks import Tiles
+from m4.models.language.traits import LanguageTraits
 from tests.tiny import FUSIONS, TOKENS, gradients, pack, prompt
 
 TEXTS = [

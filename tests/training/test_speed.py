@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from m4.models import attention, vision
+from m4.models import vision
+from m4.models.language import attention
 from m4.training.speed import FlopCounter
 from tests.runs import column, train
 from tests.tiny import FAMILIES, gradients, pack, prompt

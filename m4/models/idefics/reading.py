@@ -9,12 +9,12 @@ from transformers import CLIPVisionConfig, LlamaConfig, PreTrainedConfig
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from m4.errors import UsageError
-from m4.models import tokens
 from m4.models.config import VLOOMConfig
 from m4.models.idefics import keys
-from m4.models.sources import Source
+from m4.models.language import tokens
+from m4.models.loading.sources import Source
+from m4.models.loading.weights import WeightFiles
 from m4.models.vision.backend import ImageSettings
-from m4.models.weights import WeightFiles
 
 # Settings that Idefics' config has under the same names as Llama's, CLIP's or ours.
 LLAMA_FIELDS = (

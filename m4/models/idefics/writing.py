@@ -10,7 +10,7 @@ from torch import Tensor
 from m4.errors import UsageError, some_of
 from m4.models.idefics import keys
 from m4.models.idefics.reading import CLIP_FIELDS, LLAMA_FIELDS, OWN_FIELDS, RESAMPLER_FIELDS, fields_of
-from m4.models.traits import LogitTransform
+from m4.models.language.traits import LogitTransform
 from m4.models.vloom import VLOOMForCausalLM
 
 _SIGLIPS = ("siglip_vision_model", "idefics3_vision", "smolvlm_vision")

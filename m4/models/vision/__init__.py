@@ -11,8 +11,8 @@ from transformers.modeling_utils import local_torch_dtype
 
 from m4.distributed import zero
 from m4.errors import UsageError, first_line
+from m4.models.loading.sources import located
 from m4.models.settings import parse_params
-from m4.models.sources import located
 from m4.models.vision import from_open_clip, from_timm, from_transformers
 from m4.models.vision.backend import Backend, EncoderRequest, ImageSettings
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 
 from m4.errors import UsageError, first_line
-from m4.models.sources import Source
+from m4.models.loading.sources import Source
 from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, AutoImageProces
 from transformers.initialization import no_init_weights
 
 from m4.errors import UsageError
-from m4.models.sources import Source, changed_config, described_config, located
+from m4.models.loading.sources import Source, changed_config, described_config, located
+from m4.models.loading.weights import WeightFiles, load_weights
 from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
-from m4.models.weights import WeightFiles, load_weights
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from transformers import PreTrainedConfig
 from m4.errors import UsageError, suggestion
 from m4.models.config import VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
-from m4.models.language import fit_sequence_length
-from m4.models.resolve import resolve
+from m4.models.language.building import fit_sequence_length
+from m4.models.loading.resolve import resolve
+from m4.models.loading.sources import PINS, Source
 from m4.models.settings import ModelSettings
-from m4.models.sources import PINS, Source
 
 # transformers' Auto classes and pipelines pass these along.
 _BOOKKEEPING = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "low_cpu_mem_usage")

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from m4.models.sources import PINS, Source
+from m4.models.loading.sources import PINS, Source
 
 IMAGE = "<image>"
 BOUNDARY = "<fake_token_around_image>"

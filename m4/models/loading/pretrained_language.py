@@ -5,9 +5,9 @@ from transformers import PreTrainedModel
 
 from m4.distributed import zero
 from m4.errors import UsageError
-from m4.models.decoupled import DecoupledEmbedding, DecoupledLinear
-from m4.models.vocabulary import extended, mean_row
-from m4.models.weights import WeightFiles, load_weights
+from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
+from m4.models.language.vocabulary import extended, mean_row
+from m4.models.loading.weights import WeightFiles, load_weights
 
 
 def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:

@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from m4.distributed import zero
 from m4.errors import UsageError, some_of
-from m4.models.sources import Source
+from m4.models.loading.sources import Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

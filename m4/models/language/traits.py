@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from m4.distributed import zero
 from m4.errors import UsageError, first_line
-from m4.models.attention import BY_DOCUMENT
+from m4.models.language.attention import BY_DOCUMENT
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.config import VLOOMConfig
-from m4.models.decoupled import DecoupledEmbedding
-from m4.models.language import tie_added_rows
-from m4.models.resolve import round_up
-from m4.models.tokens import IMAGE, markup_tokens
+from m4.models.language.building import tie_added_rows
+from m4.models.language.decoupled import DecoupledEmbedding
+from m4.models.language.tokens import IMAGE, markup_tokens
+from m4.models.loading.resolve import round_up
 
 
 def smart_tokenizer_and_embedding_resize(

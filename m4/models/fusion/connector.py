@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from m4.models.config import VLOOMConfig
-from m4.models.perceiver import PerceiverResampler
+from m4.models.fusion.perceiver import PerceiverResampler
 
 
 def pixel_shuffle(tokens: Tensor, grid: int, factor: int) -> Tensor:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from m4.distributed import zero
 from m4.errors import UsageError
-from m4.models.decoupled import decouple
+from m4.models.language.decoupled import decouple
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from m4.errors import UsageError
-from m4.models import tokens, vision
+from m4.models import vision
 from m4.models.config import VLOOMConfig
-from m4.models.sources import changed_config, described_config, located, switch_off_dropout
+from m4.models.language import tokens
+from m4.models.loading.sources import changed_config, described_config, located, switch_off_dropout
 from m4.models.vision.backend import ImageSettings
 
 

@@ -1,0 +1,1 @@
+"""How pictures reach the language model."""

@@ -1,0 +1,1 @@
+"""Any stock language model, fitted with added tokens and attention by document."""

@@ -1,0 +1,1 @@
+"""From names and files to a config and weights."""
