@@ -5,7 +5,7 @@ import shutil
 import transformers as hf
 
 from benchmarks.shared import Setting, picture_mask, train_ours, train_peer
-from m4.training.settings import RunSettings
+from m4.training.config.settings import RunSettings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STAMPS, EPOCHS = 8, 3

@@ -16,7 +16,7 @@ def chat(
     from m4.data.settings import EncodingSettings
     from m4.evaluation.chat_page import chat_page
     from m4.evaluation.predictor import Predictor
-    from m4.training.export import load_for_inference
+    from m4.training.checkpoints.as_model import load_for_inference
 
     loaded, processor = load_for_inference(model, max_tiles)
     predictor = Predictor(loaded, DocumentEncoder(processor, EncodingSettings(fast_jpeg=False)))

@@ -23,7 +23,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Read everything, and name each bad record. A config adds tokens, cuts and the packing fill."""
-    from m4.training.config_file import load_run, load_source
+    from m4.training.config.file import load_run, load_source
 
     if path.lower().endswith((".yaml", ".yml")):
         from m4.training.preview import Preview
@@ -56,7 +56,7 @@ def show(
 ) -> None:
     """Write a page of the run's first rows, as the model gets them."""
     from m4 import files
-    from m4.training.config_file import load_run
+    from m4.training.config.file import load_run
     from m4.training.preview import Preview
 
     files.write_text(out, Preview(load_run(config, changes or [])).page(f"Rows of {config}", rows))

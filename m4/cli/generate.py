@@ -25,7 +25,7 @@ def generate(
     from m4.models.language.tokens import IMAGE
     from m4.processing.chat import content_of
     from m4.processing.images import load_image
-    from m4.training.export import load_for_inference
+    from m4.training.checkpoints.as_model import load_for_inference
 
     pictures = [load_image(path) for path in image or []]
     if not pictures and not prompt:

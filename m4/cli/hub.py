@@ -14,7 +14,7 @@ def push(
 ) -> None:
     """Send a model, or a run that can be resumed, to the hub."""
     from m4.hub.upload import Destination
-    from m4.training import sharing
+    from m4.training.checkpoints import sharing
 
     print(sharing.push(source, Destination(repo, private=not public), tag))
 
@@ -25,7 +25,7 @@ def pull(
     revision: Annotated[str | None, typer.Option(help="A tag, a branch or a commit.")] = None,
 ) -> None:
     """Fetch a model or a run from the hub."""
-    from m4.training import sharing
+    from m4.training.checkpoints import sharing
 
     sharing.pull(repo, out, revision)
     print(out)

@@ -15,11 +15,11 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Count parameters and tokens, and estimate memory, without loading weights."""
-    from m4.training.config_file import load_run
+    from m4.training.config.file import load_run
 
     run = load_run(config, overrides or [])
 
-    from m4.training.plan import make_plan
+    from m4.training.cluster.plan import make_plan
 
     found = make_plan(run, devices)
     if as_json:

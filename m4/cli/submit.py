@@ -13,8 +13,8 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write and print the job, but do not submit it.")] = False,
 ) -> None:
     """Train on SLURM, in a job that saves in time and requeues itself."""
-    from m4.training import slurm
-    from m4.training.config_file import load_run
+    from m4.training.cluster import slurm
+    from m4.training.config.file import load_run
 
     changes = [*(overrides or []), *([f"slurm.nodes={nodes}"] if nodes else [])]
     script = slurm.write_job(load_run(config, changes), config, changes)

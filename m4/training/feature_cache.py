@@ -17,7 +17,7 @@ from torch import Tensor
 from m4.distributed import ranks, zero
 from m4.models import vision
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.settings import TrainSettings
+from m4.training.config.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from m4.distributed import zero
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.settings import TrainSettings
+from m4.training.config.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

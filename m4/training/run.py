@@ -16,22 +16,22 @@ from m4.errors import UsageError
 from m4.models.loading.weights import load_weights
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training import run_folder
-from m4.training.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
+from m4.training.adapters import add_lora
+from m4.training.callbacks.trackers import check_trackers
+from m4.training.checkpoints import run_folder
+from m4.training.checkpoints.as_model import export_checkpoint, model_from_checkpoint
+from m4.training.checkpoints.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
+from m4.training.checkpoints.sharing import BackgroundPusher
+from m4.training.config.settings import RunSettings
 from m4.training.engines import Engine
 from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
-from m4.training.export import export_checkpoint, model_from_checkpoint
-from m4.training.lora import add_lora
 from m4.training.memory import give_freed_tensors_back
 from m4.training.optimizer import trainable
-from m4.training.settings import RunSettings
-from m4.training.sharing import BackgroundPusher
 from m4.training.speed import compile_layers, matmul_flops
 from m4.training.start import dtype_for, first_model, loading_options
 from m4.training.stopping import FINISHED, StopRequests
-from m4.training.trackers import check_trackers
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training.export import description_of, load_model
-from m4.training.lora import add_lora
-from m4.training.settings import RunSettings
+from m4.training.adapters import add_lora
+from m4.training.checkpoints.as_model import description_of, load_model
+from m4.training.config.settings import RunSettings
 
 _CHANGEABLE = ("freeze_", "max_tiles_per_side")
 _VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")

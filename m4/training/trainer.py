@@ -19,20 +19,20 @@ from m4.data.settings import source_names
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.checkpoint import Progress, checkpoint_path, save_checkpoint
-from m4.training.display import Display
+from m4.training.callbacks.display import Display
+from m4.training.callbacks.trackers import Trackers
+from m4.training.callbacks.validation import Validator
+from m4.training.checkpoints.checkpoint import Progress, checkpoint_path, save_checkpoint
+from m4.training.checkpoints.sharing import BackgroundPusher
+from m4.training.config.settings import RunSettings
 from m4.training.engines import Engine
 from m4.training.feature_cache import open_cache
 from m4.training.logs import RunLog
 from m4.training.memory import peak_gib
 from m4.training.optimizer import lr_factor
-from m4.training.settings import RunSettings
-from m4.training.sharing import BackgroundPusher
 from m4.training.speed import FlopCounter, profiled
 from m4.training.stopping import FINISHED, STOPPED, StopRequests
 from m4.training.tally import Tally, losses_by_source, mean, over_ranks
-from m4.training.trackers import Trackers
-from m4.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 

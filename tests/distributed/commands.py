@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from m4.distributed import launch
-from m4.training.config_file import load_run
+from m4.training.config.file import load_run
 from m4.training.run import train
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import pytest
 
 from m4.distributed.launch import rank_variables
 from m4.errors import UsageError
+from m4.training.config.settings import TrainSettings
 from m4.training.engines.zero_config import deepspeed_config
-from m4.training.settings import TrainSettings
 from tests.runs import launcher, run
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
-from m4.training import sharing
+from m4.training.checkpoints import sharing
 from tests.hub.stand_in import TOKEN
 from tests.runs import column, metrics, train, vloom
 from tests.tiny import picture, prompt

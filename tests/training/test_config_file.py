@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from m4.training.config_file import dump_run, load_run
+from m4.training.config.file import dump_run, load_run
 from tests.runs import ROOT, vloom
 
 

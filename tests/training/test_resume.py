@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
-from m4.training import export, tensor_store
+from m4.training.checkpoints import as_model as export
+from m4.training.checkpoints import tensor_store
 from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.trainer import Trainer
 from tests.runs import column, launcher, metrics, started, train, vloom, wait_until, write_documents

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.training.config.settings import TrainSettings
 from m4.training.optimizer import lr_factor
-from m4.training.settings import TrainSettings
 from tests.runs import ROOT, column, train, vloom, write_config, write_jsonl, write_pairs
 from tests.tiny import FUSIONS, picture, prompt
 

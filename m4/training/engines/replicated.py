@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from m4.distributed import ranks
 from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
+from m4.training.config.settings import TrainSettings
 from m4.training.engines import guarded
 from m4.training.optimizer import MOMENTS, create_moments, make_optimizer, trainable
-from m4.training.settings import TrainSettings
 
 
 class ReplicatedEngine:

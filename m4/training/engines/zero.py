@@ -15,10 +15,10 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from m4.distributed import ranks, zero
 from m4.errors import extra
 from m4.models.vloom import VLOOMForCausalLM
+from m4.training.config.settings import TrainSettings
 from m4.training.engines import STATE_KINDS, guarded
 from m4.training.engines.zero_config import buffer_sizes
 from m4.training.optimizer import create_moments, make_optimizer, trainable
-from m4.training.settings import TrainSettings
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import yaml
 
 from m4.data.settings import Limits, SourceSettings
 from m4.errors import UsageError
-from m4.training.settings import RunSettings
+from m4.training.config.settings import RunSettings
 
 
 class _Loader(yaml.SafeLoader):

@@ -11,7 +11,7 @@ from m4.errors import UsageError
 from m4.models.loading.initialization import seeded
 from m4.models.loading.weights import WeightFiles
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.settings import LoraSettings
+from m4.training.config.settings import LoraSettings
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 

@@ -20,11 +20,11 @@ from m4.hub import download
 from m4.hub.client import HubUnavailable
 from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
-from m4.training.checkpoint import Checkpoint, list_checkpoints
-from m4.training.export import find_checkpoint, training_summary
+from m4.training.checkpoints.as_model import find_checkpoint, training_summary
+from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints
+from m4.training.checkpoints.tensor_store import MANIFEST
+from m4.training.config.settings import HubSettings
 from m4.training.logs import METRICS_FILE, read_lines
-from m4.training.settings import HubSettings
-from m4.training.tensor_store import MANIFEST
 
 logger = logging.getLogger(__name__)
 

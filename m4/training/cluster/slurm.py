@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from m4 import files
 from m4.errors import UsageError
-from m4.training.settings import RunSettings
+from m4.training.config.settings import RunSettings
 
 CPUS_PER_GPU = 8
 
@@ -38,7 +38,9 @@ def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, deepspe
         # A short job must not spend most of its time being told to stop.
         "signal": f"B:USR1@{min(slurm.save_seconds, limit // 3 or slurm.save_seconds)}",
     }
-    environment = Environment(loader=PackageLoader("m4.training", "."), trim_blocks=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=PackageLoader("m4.training.cluster", "."), trim_blocks=True, undefined=StrictUndefined
+    )
     environment.filters["quote"] = shlex.quote
     return environment.get_template("job.sbatch.jinja").render(
         directives=[_directive(name, value) for name, value in (options | slurm.options).items() if value],

@@ -25,8 +25,8 @@ from m4.errors import UsageError, first_line
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
 from m4.models.vloom import VLOOMForCausalLM
+from m4.training.config.settings import RunSettings
 from m4.training.engines import Engine
-from m4.training.settings import RunSettings
 from m4.training.tally import Tally, losses_by_source, over_ranks
 
 logger = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 from m4.processing.stock import write_stock_folder
-from m4.training.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
-from m4.training.config_file import load_run
+from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
+from m4.training.checkpoints.tensor_store import FILE_BYTES
+from m4.training.config.file import load_run
 from m4.training.logs import METRICS_FILE, read_lines
-from m4.training.tensor_store import FILE_BYTES
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch
 
 from m4.models.loss import LOGITS_PER_CHUNK
 from m4.models.vloom import VLOOMForCausalLM
+from m4.training.config.settings import RunSettings
 from m4.training.engines.zero_config import buffer_sizes
 from m4.training.optimizer import part_of
-from m4.training.settings import RunSettings
 from m4.training.start import dtype_for, weightless_model
 
 

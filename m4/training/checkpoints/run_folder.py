@@ -18,10 +18,10 @@ from m4.data.dataset import Dataset
 from m4.data.places import Place, fingerprint
 from m4.distributed import ranks
 from m4.errors import UsageError
-from m4.training.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint
-from m4.training.config_file import dump_run
+from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint
+from m4.training.config.file import dump_run
+from m4.training.config.settings import RunSettings
 from m4.training.logs import METRICS_FILE
-from m4.training.settings import RunSettings
 
 logger = logging.getLogger(__name__)
 

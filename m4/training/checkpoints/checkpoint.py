@@ -13,10 +13,11 @@ from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training import lora, tensor_store
+from m4.training import adapters
+from m4.training.checkpoints import tensor_store
+from m4.training.checkpoints.tensor_store import Damaged, Store
 from m4.training.engines import STATE_KINDS, Engine
 from m4.training.optimizer import trainable
-from m4.training.tensor_store import Damaged, Store
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class Checkpoint:
         self.frozen.verify()
         both = {**self.frozen.tensors("weights").file_of, **self.store.tensors("weights").file_of}
         weights = WeightFiles(str(self.store.folder), both)
-        return lora.merged(weights, self.adapters) if merge_adapters else weights
+        return adapters.merged(weights, self.adapters) if merge_adapters else weights
 
     def restore(self, engine: Engine) -> None:
         tensors = {kind: self.store.tensors(kind) for kind in STATE_KINDS}
@@ -116,7 +117,9 @@ def save_frozen(run_folder: Path, model: VLOOMForCausalLM, processor: VLOOMProce
     }
     with tensor_store.writing(run_folder / "frozen") as writer:
         writer.add_files(describe)
-        writer.add_tensors("weights", ((lora.plain_name(name), zero.read(weight)) for name, weight in fixed.items()))
+        writer.add_tensors(
+            "weights", ((adapters.plain_name(name), zero.read(weight)) for name, weight in fixed.items())
+        )
     return Store.open(run_folder / "frozen")
 
 
@@ -128,7 +131,7 @@ def save_checkpoint(
         state = {
             "frozen": frozen,
             "identity": identity,
-            "adapters": lora.merge_recipe(model),
+            "adapters": adapters.merge_recipe(model),
             "progress": asdict(progress),
         }
         (folder / STATE_FILE).write_text(json.dumps(state))

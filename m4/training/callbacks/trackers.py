@@ -8,7 +8,7 @@ from typing import Any
 from accelerate import PartialState, tracking
 
 from m4.errors import extra
-from m4.training.settings import RunSettings
+from m4.training.config.settings import RunSettings
 
 
 def check_trackers(run: RunSettings) -> None:

@@ -1,0 +1,1 @@
+"""What a run saves, and how it is read back and shared."""

@@ -1,0 +1,1 @@
+"""What a user chooses about a run, and the file that holds it."""
