@@ -14,8 +14,8 @@ def chat(
     """Talk to a model on a local page."""
     from m4.data.encoding import DocumentEncoder
     from m4.data.settings import EncodingSettings
-    from m4.evaluation.chat_page import chat_page
     from m4.evaluation.predictor import Predictor
+    from m4.pages.chat import chat_page
     from m4.training.checkpoints.as_model import load_for_inference
 
     loaded, processor = load_for_inference(model, max_tiles)

@@ -56,10 +56,12 @@ def show(
 ) -> None:
     """Write a page of the run's first rows, as the model gets them."""
     from m4 import files
+    from m4.pages.rows import rows_page
     from m4.training.config.file import load_run
     from m4.training.preview import Preview
 
-    files.write_text(out, Preview(load_run(config, changes or [])).page(f"Rows of {config}", rows))
+    preview = Preview(load_run(config, changes or []))
+    files.write_text(out, rows_page(f"Rows of {config}", preview.rows(rows), preview.encoder))
     print(out)
 
 

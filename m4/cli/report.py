@@ -10,7 +10,7 @@ def report(
 ) -> None:
     """Write one self-contained page of curves, samples and skipped records."""
     from m4 import files
-    from m4.training.report import report_page
+    from m4.pages.report import report_page
 
     out = out or runs[0] / "report.html"
     files.write_text(out, report_page(runs))

@@ -1,5 +1,6 @@
 """Decoding a picture in any format and mode."""
 
+import base64
 import io
 import os
 import struct
@@ -16,6 +17,7 @@ from m4.errors import UsageError, first_line
 
 ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
 MAX_PIXELS = 100_000_000
+THUMBNAIL = 128
 # Pillow's other readers include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
 
@@ -82,3 +84,11 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def thumbnail(image: Image.Image) -> str:
+    """A data URL."""
+    small, encoded = image.copy(), io.BytesIO()
+    small.thumbnail((THUMBNAIL, THUMBNAIL))
+    small.save(encoded, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

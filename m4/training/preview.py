@@ -8,7 +8,6 @@ from m4.data.packing import Row
 from m4.data.preflight import check_source, packing_fill
 from m4.data.readers import open_sources
 from m4.data.settings import source_names
-from m4.data.show import rows_page
 from m4.processing.processor import VLOOMProcessor
 from m4.training.config.settings import RunSettings
 from m4.training.start import weightless_model
@@ -27,9 +26,6 @@ class Preview:
         total, seed = self.run.train.global_batch_size, self.run.train.seed
         made = [Lane(self.train, self.encoder, seed, index, total, None) for index in range(min(total, lanes or count))]
         return [made[index % len(made)].packer.next_row() for index in range(count)]
-
-    def page(self, title: str, count: int) -> str:
-        return rows_page(title, self.rows(count), self.encoder)
 
     def check(self, limit: int | None) -> dict[str, Any]:
         data = self.run.data

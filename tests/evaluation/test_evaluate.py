@@ -8,8 +8,8 @@ from m4.data.document import Document, Picture, Text
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.evaluation import predictor as predictor_module
-from m4.evaluation.chat_page import chat_page, conversation, stream
 from m4.evaluation.predictor import Predictor
+from m4.pages.chat import chat_page, conversation, stream
 from m4.training.logs import read_lines
 from tests.runs import column, launcher, metrics, run, train, vloom, write_config, write_jsonl
 from tests.tiny import FUSIONS, picture

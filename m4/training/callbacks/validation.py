@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from m4 import pages
 from m4.data.blind import swap_pictures
 from m4.data.collate import Collator
 from m4.data.dataset import Dataset, Skip
@@ -25,6 +24,7 @@ from m4.errors import UsageError, first_line
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
 from m4.models.vloom import VLOOMForCausalLM
+from m4.processing.images import thumbnail
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Engine
 from m4.training.tally import Tally, losses_by_source, over_ranks
@@ -68,7 +68,7 @@ class Validator:
         short = (sample for _, _, sample in self._held_out[0] if len(sample.question.pictures) == 1)
         for sample in islice((s for s in short if len(s.question.text) < 500), self.run.train.validation_samples):
             try:
-                picture = pages.thumbnail(sample.question.pictures[0].load())
+                picture = thumbnail(sample.question.pictures[0].load())
                 with self.engine.autocast():
                     (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
             except UsageError:

@@ -6,9 +6,10 @@ from itertools import groupby
 import numpy as np
 from PIL import Image
 
-from m4 import pages
 from m4.data.encoding import DocumentEncoder
 from m4.data.packing import Row, Segment
+from m4.pages.html import render
+from m4.processing.images import thumbnail
 
 
 def rows_page(title: str, rows: list[Row], encoder: DocumentEncoder) -> str:
@@ -22,7 +23,7 @@ def rows_page(title: str, rows: list[Row], encoder: DocumentEncoder) -> str:
         }
         for row in rows
     ]
-    return pages.render("data/rows.html.jinja", title=title, rows=shown, seq_len=encoder.settings.seq_len)
+    return render("rows.html.jinja", title=title, rows=shown, seq_len=encoder.settings.seq_len)
 
 
 def _stretches(segment: Segment, encoder: DocumentEncoder) -> Iterator[tuple[str, str]]:
@@ -31,6 +32,6 @@ def _stretches(segment: Segment, encoder: DocumentEncoder) -> Iterator[tuple[str
     for kind, group in groupby(zip(kinds.tolist(), segment.ids.tolist(), strict=True), key=lambda token: token[0]):
         ids = [token for _, token in group]
         if kind == "picture":
-            yield kind, pages.thumbnail(Image.fromarray(next(views).transpose(1, 2, 0)))
+            yield kind, thumbnail(Image.fromarray(next(views).transpose(1, 2, 0)))
         else:
             yield kind, processor.decode(ids)

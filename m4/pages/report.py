@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from m4 import pages
 from m4.errors import UsageError, extra
+from m4.pages.html import render
 from m4.training.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE, read_lines
 
 Line = dict[str, Any]
@@ -47,7 +47,7 @@ def report_page(folders: list[Path]) -> str:
         runs[name if names.count(name) == 1 else str(folder)] = folder, lines
     charts = {title: _chart(title, {name: lines for name, (_, lines) in runs.items()}) for title in CHARTS}
     described = [_described(name, *run) for name, run in runs.items()]
-    return pages.render("training/report.html.jinja", title=", ".join(runs), charts=charts, runs=described)
+    return render("report.html.jinja", title=", ".join(runs), charts=charts, runs=described)
 
 
 def _described(name: str, folder: Path, lines: list[Line]) -> dict[str, Any]:
