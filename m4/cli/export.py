@@ -16,7 +16,7 @@ def export(
     ] = "vloom",
 ) -> None:
     """Write a checkpoint or a model as a folder for from_pretrained."""
-    from m4.training.checkpoints import as_model as export
+    from m4 import export
 
     # Saving imports DeepSpeed, which logs to standard output.
     with redirect_stdout(sys.stderr):

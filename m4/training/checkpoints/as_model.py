@@ -1,7 +1,6 @@
 """Using a checkpoint as a model: loading it, or writing it out as a folder for `from_pretrained`."""
 
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,14 @@ import torch
 from safetensors.torch import save_file
 
 from m4 import files
-from m4.errors import UsageError
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.processing.stock import write_stock_folder
 from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
 from m4.training.checkpoints.tensor_store import FILE_BYTES
 from m4.training.config.file import load_run
 from m4.training.logs import METRICS_FILE, read_lines
-
-logger = logging.getLogger(__name__)
 
 
 def find_checkpoint(source: str | Path) -> Checkpoint | None:
@@ -88,34 +83,8 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, weights: WeightFiles | 
         file_of |= dict.fromkeys(group, filename)
     if len(groups) > 1:
         (partial / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": file_of}))
-    _write_summary(checkpoint, partial)
+    write_summary(checkpoint, partial)
     files.publish_folder(out)
-
-
-def export(source: str | Path, out: Path, format: str = "vloom") -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
-    checkpoint, out = find_checkpoint(source), out.absolute()
-    if checkpoint and format == "vloom":
-        export_checkpoint(checkpoint, out)
-        return
-    dtype = None if format == "vloom" else torch.float32
-    model = model_from_checkpoint(checkpoint, dtype=dtype) if checkpoint else load_model(source, dtype=dtype)
-    processor, partial = VLOOMProcessor.for_model(model), files.begin_folder(out)
-    try:
-        if format == "vloom":
-            model.save_pretrained(partial)
-            processor.save_pretrained(partial)
-        else:
-            difference = write_stock_folder(model, processor, format, partial)
-            logger.info("Stock transformers gives the same ids, and logits within %.1g.", difference)
-        if checkpoint:
-            _write_summary(checkpoint, partial)
-        elif Path(source, TRAINING_FILE).is_file():
-            shutil.copy(Path(source, TRAINING_FILE), partial)
-        files.publish_folder(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
@@ -138,6 +107,6 @@ def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
     }
 
 
-def _write_summary(checkpoint: Checkpoint, folder: Path) -> None:
+def write_summary(checkpoint: Checkpoint, folder: Path) -> None:
     if summary := training_summary(checkpoint.frozen.folder.parent, checkpoint.progress.step):
         (folder / TRAINING_FILE).write_text(json.dumps(summary, indent=1))

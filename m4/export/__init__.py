@@ -1,0 +1,60 @@
+"""Writing a model or a checkpoint as a folder, in our format or in one that stock transformers loads."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import torch
+
+from m4 import files
+from m4.errors import UsageError
+from m4.export import idefics, idefics3
+from m4.export.check import StockFormat, check_same_answers
+from m4.hub.models import TRAINING_FILE
+from m4.models.idefics.writing import as_stock_model
+from m4.models.vloom import VLOOMForCausalLM
+from m4.processing.processor import VLOOMProcessor
+from m4.training.checkpoints.as_model import (
+    export_checkpoint,
+    find_checkpoint,
+    load_model,
+    model_from_checkpoint,
+    write_summary,
+)
+
+logger = logging.getLogger(__name__)
+
+STOCK_FORMATS: dict[str, StockFormat] = {"idefics": idefics, "idefics3": idefics3}
+
+
+def export(source: str | Path, out: Path, format: str = "vloom") -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
+    checkpoint, out = find_checkpoint(source), out.absolute()
+    if checkpoint and format == "vloom":
+        export_checkpoint(checkpoint, out)
+        return
+    dtype = None if format == "vloom" else torch.float32
+    model = model_from_checkpoint(checkpoint, dtype=dtype) if checkpoint else load_model(source, dtype=dtype)
+    processor, partial = VLOOMProcessor.for_model(model), files.begin_folder(out)
+    try:
+        if format == "vloom":
+            model.save_pretrained(partial)
+            processor.save_pretrained(partial)
+        else:
+            difference = _write_stock_folder(model, processor, format, partial)
+            logger.info("Stock transformers gives the same ids, and logits within %.1g.", difference)
+        if checkpoint:
+            write_summary(checkpoint, partial)
+        elif Path(source, TRAINING_FILE).is_file():
+            shutil.copy(Path(source, TRAINING_FILE), partial)
+        files.publish_folder(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_stock_folder(model: VLOOMForCausalLM, processor: VLOOMProcessor, format: str, folder: Path) -> float:
+    """`model` is in fp32. Returns the largest difference between its logits and those of what was written."""
+    as_stock_model(model, format).save_pretrained(folder)
+    STOCK_FORMATS[format].stock_processor(model, processor).save_pretrained(folder)
+    return check_same_answers(model, processor, STOCK_FORMATS[format], folder)

@@ -1,0 +1,36 @@
+"""The format of transformers' Idefics3, which SmolVLM has."""
+
+from typing import Any
+
+import transformers as hf
+from PIL import Image
+
+from m4.export.preprocessing import image_options, stock_tokenizer
+from m4.models.vloom import VLOOMForCausalLM
+from m4.processing.processor import VLOOMProcessor
+
+NAME = "idefics3"
+
+
+def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
+    settings = processor.image_processor.settings
+    images = hf.Idefics3ImageProcessor(
+        size={"longest_edge": settings.longest_edge},
+        max_image_size={"longest_edge": settings.size},
+        do_image_splitting=settings.split,
+        **image_options(processor),
+    )
+    tokenizer = stock_tokenizer(processor, adds_bos=bool(processor.start))
+    return hf.Idefics3Processor(images, tokenizer, processor.image_seq_len, processor.chat_template)
+
+
+def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image, text: str) -> tuple[Any, Any]:
+    # Tiles would only cost time.
+    options: dict[str, Any] = {"images": [picture], "do_image_splitting": False, "return_tensors": "pt"}
+    return ours(text="<image>" + text, **options), stock(text="<image>" + text, **options)
+
+
+def likely_cause(model: VLOOMForCausalLM) -> str:
+    grid = model.config.vision_grid
+    hint = " Idefics3 misplaces patches unless their number a side, set by image_size, is a power of two."
+    return hint if grid & (grid - 1) else ""
