@@ -1,15 +1,15 @@
 """Building, reading and writing weights that ZeRO-3 may have sharded. All of it works on whole weights too."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import modeling_utils
 from transformers.integrations import deepspeed as hf_deepspeed
 
+from m4.compat.deepspeed import exact_ranges, open_init, shard
+from m4.compat.transformers import zero3_hidden
 from m4.distributed import ranks
 from m4.errors import UsageError
 
@@ -79,34 +79,17 @@ def copy_weights(source: nn.Module, target: nn.Module) -> None:
         raise UsageError(f"{type(source).__name__} does not fit the model's {type(target).__name__}: {errors[0]}.")
 
 
-def _open_init() -> Any:
-    """The `zero.Init` that the caller is inside, if any."""
-    partitioning = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    context = partitioning.top_level_context if partitioning else None
-    return context if context is not None and context.patched else None
-
-
 def is_deepspeed_zero_init_enabled() -> bool:
     """Whether a model built now would be sharded: under `HfDeepSpeedConfig`, accelerate's plugin or `zero.Init`."""
-    return hf_deepspeed.is_deepspeed_zero3_enabled() or _open_init() is not None
-
-
-@contextmanager
-def _hidden_from_transformers() -> Iterator[None]:
-    reference = hf_deepspeed._hf_deepspeed_config_weak_ref
-    hf_deepspeed.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        hf_deepspeed._hf_deepspeed_config_weak_ref = reference
+    return hf_deepspeed.is_deepspeed_zero3_enabled() or open_init() is not None
 
 
 @contextmanager
 def unsharded() -> Iterator[None]:
     """Modules built inside are whole. `zero.Init(enabled=False)` does not do that."""
     with ExitStack() as stack:
-        stack.enter_context(_hidden_from_transformers())
-        if context := _open_init():
+        stack.enter_context(zero3_hidden())
+        if context := open_init():
             context.unpatch_init_and_builtins()
             stack.callback(context.patch_init_and_builtins)
         yield
@@ -124,17 +107,16 @@ def sharded_if_enabled(*adopted: nn.Module) -> Iterator[None]:
         if is_deepspeed_zero_init_enabled():
             import deepspeed
 
-            stack.enter_context(modeling_utils.prevent_arange_dtype_change())
-            if _open_init() is None:
+            if open_init() is None:
                 stack.enter_context(deepspeed.zero.Init(config_dict_or_path=hf_deepspeed.deepspeed_config()))
+            stack.enter_context(exact_ranges())
             # Or transformers would open a second Init and initialise every weight at random.
-            stack.enter_context(_hidden_from_transformers())
+            stack.enter_context(zero3_hidden())
             for module in adopted:
-                for part in module.modules():
-                    _open_init()._post_init_method(part)
+                shard(module)
                 # DeepSpeed moves no model that was built sharded.
                 for buffer in module.buffers():
-                    buffer.data = buffer.data.to(_open_init().local_device)
+                    buffer.data = buffer.data.to(open_init().local_device)
         yield
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import httpx2
 from huggingface_hub import errors, get_token
+from huggingface_hub.utils import httpx
 
 from m4.errors import UsageError, first_line
 
@@ -39,7 +39,7 @@ def talking_about(repo: str, revision: str | None = None) -> Iterator[None]:
     except (
         errors.HfHubHTTPError,
         errors.LocalEntryNotFoundError,
-        httpx2.HTTPError,
+        httpx.HTTPError,
         ConnectionError,
         RuntimeError,
     ) as error:

@@ -8,10 +8,9 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.initialization import no_init_weights
-from transformers.modeling_utils import local_torch_dtype
+from transformers import GenerationConfig, PreTrainedConfig
 
+from m4.compat.transformers import Model, is_initialized, local_torch_dtype, no_init_weights
 from m4.distributed import ranks, zero
 from m4.errors import UsageError, some_of
 from m4.hub.models import push_saved
@@ -39,7 +38,7 @@ def _requested_as(image_size: int | None, hub_options: dict[str, Any]) -> Iterat
         _ENCODER_REQUEST.reset(token)
 
 
-class VLOOMPreTrainedModelBase(PreTrainedModel):
+class VLOOMPreTrainedModelBase(Model):
     """A model around a pretrained language model and a pretrained vision encoder.
 
     A subclass's constructor takes `(config, vision_model=None)` and keeps the encoder that it is given. The language
@@ -175,7 +174,7 @@ class VLOOMPreTrainedModelBase(PreTrainedModel):
         own = list(module.parameters(recurse=False))
         if not hasattr(module, "reset_parameters"):
             super()._init_weights(module)
-        elif not all(getattr(parameter, "_is_hf_initialized", False) for parameter in own):
+        elif not all(map(is_initialized, own)):
             module.reset_parameters()
 
     def weights_are_ready(self) -> None:

@@ -1,26 +1,24 @@
 """The config that is saved with a model: its settings, both backbones' configs and what was derived from them."""
 
+from copy import deepcopy
 from difflib import get_close_matches
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.configuration_utils import SubConfigSpec
 
+from m4.compat.transformers import declare_sub_configs
 from m4.errors import UsageError
 from m4.models import vision  # noqa: F401  (registers the configs of timm and open_clip encoders)
 from m4.models.settings import ModelSettings
 
 FORMAT_VERSION = 1
+_DEFAULT_TYPES = {"text_config": "llama", "vision_config": "clip_vision_model"}
 
 
 class VLOOMConfig(PreTrainedConfig):
     """Takes the fields of `ModelSettings` as keywords. Those below are filled in when a model is composed."""
 
     model_type = "vloom"
-    sub_configs_defaults: ClassVar = {
-        "text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama", optional=True),
-        "vision_config": SubConfigSpec(config_class=AutoConfig, model_type="clip_vision_model", optional=True),
-    }
 
     format_version: int = FORMAT_VERSION
     # text_config.vocab_size counts every row: pretrained, added and padding.
@@ -45,6 +43,9 @@ class VLOOMConfig(PreTrainedConfig):
         saved = self.transformers_version is not None
         chosen = [key for key in kwargs if key in names or (not saved and get_close_matches(key, names, cutoff=0.85))]
         self.update(ModelSettings.parse({key: kwargs.pop(key) for key in chosen}).model_dump())
+        for name, default in _DEFAULT_TYPES.items():
+            if isinstance(values := getattr(self, name), dict):
+                setattr(self, name, AutoConfig.for_model(**{"model_type": default} | deepcopy(values)))
         super().__post_init__(**kwargs)
 
     def change(self, **settings: Any) -> None:
@@ -69,4 +70,5 @@ class VLOOMConfig(PreTrainedConfig):
         return (self.vision_grid // factor) ** 2 if factor > 1 else self.vision_tokens
 
 
+declare_sub_configs(VLOOMConfig, **_DEFAULT_TYPES)
 AutoConfig.register(VLOOMConfig.model_type, VLOOMConfig)

@@ -11,6 +11,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, crop, pil_to_tensor, resize
 from transformers import BatchFeature
 
+from m4.compat.torchvision import resize_tensor
 from m4.models.vision.backend import ImageSettings
 from m4.processing import tiles
 from m4.processing.images import ImageInput, load_image
@@ -69,7 +70,7 @@ class ImageProcessor:
             if self.settings.library == "pillow" and self.settings.resize != "tiles":
                 return pil_to_tensor(resize(image, [height, width], interpolation))
             image = pil_to_tensor(image)
-        return resize(image, [height, width], interpolation)
+        return resize_tensor(image, [height, width], interpolation)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """(pictures, 3, size, size) bytes as the encoder's floats."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from m4.compat.transformers import GradientCheckpointingLayer
 from m4.models.config import VLOOMConfig
 
 # The extra keyword that the language model hands down to its layers.

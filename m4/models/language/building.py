@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from m4.compat.transformers import tie_also
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.language.decoupled import decouple
@@ -41,13 +42,10 @@ def vocabulary_names(model: PreTrainedModel) -> tuple[str, str]:
 
 
 def tie_added_rows(model: PreTrainedModel) -> None:
-    """Where the pretrained head is tied to the embedding, tie the added rows too, in a way that saving knows of."""
+    """Where the pretrained head is tied to the embedding, tie the added rows too."""
     embedding, head = vocabulary_names(model)
     if f"{head}.weight" in model.all_tied_weights_keys and model.get_input_embeddings().num_additional_embeddings:
-        tie = {f"{head}.additional_fc.weight": f"{embedding}.additional_embedding.weight"}
-        model._tied_weights_keys = model._tied_weights_keys | tie
-        model.all_tied_weights_keys |= tie
-        model.tie_weights()
+        tie_also(model, {f"{head}.additional_fc.weight": f"{embedding}.additional_embedding.weight"})
 
 
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:

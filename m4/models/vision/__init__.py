@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.modeling_utils import local_torch_dtype
 
+from m4.compat.deepspeed import gather_with_children
+from m4.compat.torch import BatchNorm
+from m4.compat.transformers import local_torch_dtype, mark_initialized
 from m4.distributed import zero
 from m4.errors import UsageError, first_line
 from m4.models.loading.sources import located
@@ -93,11 +95,10 @@ def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
     for parameter in encoder.parameters():
         parameter.data = parameter.data.to(dtype)
     for module in encoder.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, BatchNorm):
             module.to(dtype)
         if isinstance(module, nn.MultiheadAttention):
-            # It reads its child's weights without calling it, so ZeRO-3 must gather them with its own.
-            vars(module)["_z3_leaf"] = True
+            gather_with_children(module)
         # Keeps the composed model's initialisation away.
-        vars(module)["_is_hf_initialized"] = True
+        mark_initialized(module)
     return encoder

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, AutoImageProcessor, AutoModel, PreTrainedConfig
-from transformers.initialization import no_init_weights
 
+from m4.compat.transformers import no_init_weights
 from m4.errors import UsageError
 from m4.models.loading.sources import Source, changed_config, described_config, located
 from m4.models.loading.weights import WeightFiles, load_weights

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from m4.compat.deepspeed import link_optimizer_state, skip_shared_memory_op
 from m4.distributed import ranks, zero
 from m4.errors import extra
 from m4.models.vloom import VLOOMForCausalLM
@@ -27,8 +28,7 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
     deepspeed = extra("deepspeed", "deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-    # On a CPU, this optional op would be compiled first, for minutes.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_shared_memory_op()
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
     # transformers keeps only a weak reference to it.
     _alive = HfDeepSpeedConfig(config)
@@ -103,4 +103,4 @@ class ZeroEngine:
             create_moments(self.optimizer, self.sharder.fp32_partitioned_groups_flat, updates)
         else:
             create_moments(self.optimizer, [group["params"][0] for group in self.optimizer.param_groups], updates)
-            self.sharder._lazy_init_hp_params_optimizer_state()
+            link_optimizer_state(self.sharder)

@@ -1,0 +1,51 @@
+"""DeepSpeed 0.20. Importing this file does not import it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+_PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+
+
+def open_init() -> Any:
+    """The `zero.Init` that the caller is inside, if any."""
+    context = sys.modules[_PARTITIONING].top_level_context if _PARTITIONING in sys.modules else None
+    return context if context is not None and context.patched else None
+
+
+def shard(module: nn.Module) -> None:
+    """Inside a `zero.Init`, shard a module that was built outside it."""
+    for part in module.modules():
+        open_init()._post_init_method(part)
+
+
+@contextmanager
+def exact_ranges() -> Iterator[None]:
+    """Inside a `zero.Init`, keep it from rounding `torch.arange` to bf16, which would spoil rotary frequencies."""
+    plain, local_device = sys.modules[_PARTITIONING]._orig_torch_arange, open_init().local_device
+
+    def arange(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return plain(*args, device=device or local_device, **kwargs)
+
+    with patch.object(torch, "arange", arange):
+        yield
+
+
+def gather_with_children(module: nn.Module) -> None:
+    """For a module that reads its children's weights without calling them."""
+    vars(module)["_z3_leaf"] = True
+
+
+def skip_shared_memory_op() -> None:
+    """On a CPU, this optional op would be compiled first, for minutes."""
+    sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def link_optimizer_state(sharder: Any) -> None:
+    """Stages 1 and 2 map parameters to their moments only after the first step, unless asked."""
+    sharder._lazy_init_hp_params_optimizer_state()

@@ -1,0 +1,29 @@
+"""torch 2.11 and later."""
+
+import inspect
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm
+# Older versions take grouped heads unasked. In newer ones this also rules out cuDNN, which plans each new shape.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def flash_varlen(
+    states: tuple[Tensor, Tensor, Tensor],
+    offsets: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    scale: float | None,
+    window_size: tuple[int, int],
+) -> Tensor:
+    """`states` are queries, keys and values; `offsets` and `longest` are of the queries and of the keys."""
+    return varlen_attn(*states, *offsets, *longest, scale=scale, window_size=window_size, **_GROUPED)  # type: ignore
+
+
+def step_unless(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
+    """A fused optimiser's step, which the device leaves out if `skip` is true. GradScaler asks in the same way."""
+    vars(optimizer).update(found_inf=skip.float(), grad_scale=None)
+    optimizer.step()

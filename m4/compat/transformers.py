@@ -1,0 +1,98 @@
+"""transformers 5.17 and later."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, configuration_utils
+from transformers.conversion_mapping import get_model_conversion_mapping as get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter as WeightConverter
+from transformers.core_model_loading import WeightRenaming as WeightRenaming
+from transformers.core_model_loading import dot_natural_key as dot_natural_key
+from transformers.core_model_loading import rename_source_key as rename_source_key
+from transformers.initialization import no_init_weights as no_init_weights
+from transformers.integrations import deepspeed as hf_deepspeed
+from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa_attention_forward
+from transformers.masking_utils import eager_mask as eager_mask
+from transformers.masking_utils import sdpa_mask as sdpa_mask
+from transformers.modeling_layers import GradientCheckpointingLayer as GradientCheckpointingLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_utils import local_torch_dtype as local_torch_dtype
+
+# What models call their key-value cache, as an argument and as an output.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
+
+
+class CausalOutput(CausalLMOutputWithPast):
+    if CACHE != "cache":
+
+        @property
+        def cache(self) -> Any:
+            return self.past_key_values
+
+
+class Model(PreTrainedModel):
+    if not hasattr(PreTrainedModel, "activation_checkpointing_enable"):
+        activation_checkpointing_enable = PreTrainedModel.gradient_checkpointing_enable
+        activation_checkpointing_disable = PreTrainedModel.gradient_checkpointing_disable
+
+
+def declare_sub_configs(config_class: Any, **default_types: str) -> None:
+    """Tell transformers which attributes hold other models' configs."""
+    if spec := getattr(configuration_utils, "SubConfigSpec", None):
+        config_class.sub_configs_defaults = {
+            name: spec(config_class=AutoConfig, model_type=default, optional=True)
+            for name, default in default_types.items()
+        }
+    else:
+        config_class.sub_configs = dict.fromkeys(default_types, AutoConfig)
+
+
+def attention_of(config: PreTrainedConfig) -> str:
+    return config._attn_implementation
+
+
+def set_attention(config: PreTrainedConfig, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def takes_any_attention(model: PreTrainedModel) -> bool:
+    return model._supports_attention_backend
+
+
+def own_attention(layer: nn.Module) -> Callable[..., Any]:
+    """The plain attention function of a layer's family, which knows of its soft caps and sinks."""
+    return sys.modules[type(layer).__module__].eager_attention_forward
+
+
+def tie_also(model: PreTrainedModel, ties: dict[str, str]) -> None:
+    """Tie more weights, in a way that saving knows of."""
+    model._tied_weights_keys = model._tied_weights_keys | ties
+    model.all_tied_weights_keys |= ties
+    model.tie_weights()
+
+
+def mark_initialized(module: nn.Module) -> None:
+    vars(module)["_is_hf_initialized"] = True
+
+
+def is_initialized(parameter: nn.Parameter) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+@contextmanager
+def zero3_hidden() -> Iterator[None]:
+    """Inside, transformers does not know that ZeRO-3 is on."""
+    reference = hf_deepspeed._hf_deepspeed_config_weak_ref
+    hf_deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        hf_deepspeed._hf_deepspeed_config_weak_ref = reference
