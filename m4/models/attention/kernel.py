@@ -1,0 +1,86 @@
+"""The back end for a GPU: torch's variable-length flash attention, used only once it has passed a check there."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from m4.compat.torch import flash_varlen
+from m4.distributed.devices import send
+from m4.errors import first_line
+from m4.models.attention.reach import Boundaries, Reach
+
+# Of bf16 results, relative to the reference's norm. Rounding gives about 0.004, and one wrong key over 0.1.
+TOLERANCE = 0.02
+# For each GPU that was checked, what is wrong with the kernel there, if anything.
+FAULTS: dict[int, str | None] = {}
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float | None = None) -> Tensor:
+    window = (-1 if reach.window is None else reach.window - 1, 0) if reach.causal else (-1, -1)
+    offsets = reach.queries.offsets.to(query.device), reach.keys.offsets.to(query.device)
+    # Compiled code takes the output to have the strides of a contiguous query.
+    states = query.contiguous(), key.contiguous(), value.contiguous()
+    return flash_varlen(states, offsets, (reach.queries.longest, reach.keys.longest), scale, window)
+
+
+def obstacle(query: Tensor, value: Tensor) -> str | None:
+    """Why the kernel cannot take these. It is empty where that is nothing to speak of."""
+    if not query.is_cuda or query.device.index not in FAULTS:
+        return ""
+    if query.dtype not in (torch.bfloat16, torch.float16):
+        return "the kernel takes only bf16 and fp16"
+    if query.shape[-1] != value.shape[-1] or query.shape[-1] % 8 or query.shape[-1] > 256:
+        return "the kernel takes only heads of one width, a multiple of 8 up to 256"
+    return FAULTS[query.device.index]
+
+
+def check(device: torch.device) -> None:
+    """Compare the kernel with the reference, once for each GPU."""
+    if device.type != "cuda" or device.index in FAULTS:
+        return
+    try:
+        error = largest_error(attend, device, torch.bfloat16)
+        FAULTS[device.index] = None if error < TOLERANCE else f"the kernel's results are off by {error:.0%} on this GPU"
+    except (RuntimeError, NotImplementedError) as failure:
+        FAULTS[device.index] = f"the kernel fails on this GPU ({first_line(failure)})"
+
+
+def largest_error(back_end: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> float:
+    """Over outputs and gradients, for documents with and without a window and for pictures, with grouped heads."""
+    documents, pictures = Boundaries.of([1, 150, 7, 33]), Boundaries.of([4] * 4)
+    reaches = Reach(documents, documents, True), Reach(documents, documents, True, 5), Reach(documents, pictures)
+    errors, chance = [], torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        for reach in reaches:
+            queries, keys = (sum(documents.lengths), 4, 32), (sum(reach.keys.lengths), 2, 32)
+            states = [
+                torch.randn(shape, generator=chance, device="cpu").to(dtype) for shape in (queries, keys, keys, queries)
+            ]
+            expected = _with_gradients(partial(reference, reach=reach, scale=0.2), [part.float() for part in states])
+            found = _with_gradients(
+                partial(back_end, reach=send(reach, device), scale=0.2), [part.to(device) for part in states]
+            )
+            errors += [(ours.cpu() - right).norm() / right.norm() for ours, right in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+def reference(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float) -> Tensor:
+    """The textbook formula, a sequence at a time, on the CPU."""
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    parts = query.split(reach.queries.lengths), key.split(reach.keys.lengths), value.split(reach.keys.lengths)
+    attended = []
+    for asking, matching, giving in zip(*parts, strict=True):
+        scores = torch.einsum("qhd,khd->hqk", asking, matching) * scale
+        if reach.causal:
+            back = torch.arange(len(asking), device="cpu")[:, None] - torch.arange(len(asking), device="cpu")
+            scores = scores.masked_fill((back < 0) | (back >= (reach.window or len(asking))), -torch.inf)
+        attended.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), giving))
+    return torch.cat(attended)
+
+
+def _with_gradients(function: Callable[..., Tensor], states: list[Tensor]) -> list[Tensor]:
+    *inputs, upstream = (part.detach().requires_grad_() for part in states)
+    output = function(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
