@@ -109,7 +109,8 @@ class VLOOMPreTrainedModelBase(Model):
             model, report = cls._load_whole(saved, config, kwargs)
         # So that VLOOMProcessor.for_model reads the same revision. A token is not kept.
         model.hub_options = {key: value for key, value in hub.items() if key not in ("token", "proxies")}
-        return (model, report) if wants_report else model.eval()
+        model.eval()
+        return (model, report) if wants_report else model
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig | PathLike, *, seq_len: int | None = None, **kwargs: Any) -> Self:
