@@ -63,6 +63,12 @@ def set_attention(config: PreTrainedConfig, implementation: str) -> None:
     config._attn_implementation = implementation
 
 
+def keep_soft_caps(config: PreTrainedConfig) -> None:
+    """Older versions run Gemma 2 through SDPA, which leaves its soft cap out without a word."""
+    if getattr(config, "attn_logit_softcapping", None) and attention_of(config) == "sdpa":
+        set_attention(config, "eager")
+
+
 def takes_any_attention(model: PreTrainedModel) -> bool:
     return model._supports_attention_backend
 

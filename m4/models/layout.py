@@ -1,69 +1,91 @@
-"""Where documents and pictures lie in a batch. All tensors here are (rows, length)."""
+"""Where the documents, the labels and the pictures of a batch lie, worked out on the host.
 
+The collator does that ahead of time, so that the model never has to wait for an answer from the device.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache
 
-from m4.errors import UsageError
+from m4.models.attention.reach import Boundaries
+from m4.models.fusion.base import Fusion
+from m4.models.language.decoupled import check_token_ids
+from m4.models.loss import IGNORE_INDEX
 
-NO_PICTURE = -1
+
+@dataclass
+class Layout:
+    # Which tokens see or hold which picture, in the fusion's own form.
+    places: Any
+    image_tokens: int = 0
+    position_ids: Tensor | None = None
+    # False for padding.
+    real: Tensor | None = None
+    # With the rows end to end, and each stretch of padding as a document. None where only a mask can say it.
+    documents: Boundaries | None = None
+    # Whether some row holds more than one document.
+    packed: bool = False
+    # The tokens whose labels count, numbered through all rows.
+    learned: Tensor | None = None
+
+
+def lay_out(
+    fusion: Fusion,
+    input_ids: Tensor,
+    attention_mask: Any = None,
+    position_ids: Tensor | None = None,
+    labels: Tensor | None = None,
+    cache: Cache | None = None,
+    picture_index: Tensor | None = None,
+) -> Layout:
+    """The result is on the host, wherever the inputs are. Token ids and labels are checked on the way."""
+    config, ids = fusion.config, input_ids.cpu()
+    check_token_ids(ids, config.text_config.vocab_size)
+    length, real = ids.shape[1], torch.ones_like(ids, dtype=torch.bool)
+    positions = None if position_ids is None else position_ids.cpu()
+    has_flat_mask = isinstance(attention_mask, Tensor) and attention_mask.ndim == 2
+    if has_flat_mask:
+        mask = attention_mask.cpu().bool()
+        real = mask[:, -length:]
+        if positions is None:
+            positions = positions_from_mask(mask)[:, -length:]
+    starts = document_starts(positions, real)
+    if picture_index is None:
+        picture_index = fusion.index(ids, real, starts, cache)
+    layout = Layout(
+        fusion.places(picture_index.cpu()), int(((ids == config.image_token_id) & real).sum()), positions, real
+    )
+
+    if positions is not None and is_packed(positions, real):
+        # Where transformers itself keeps documents apart, each pad then becomes one.
+        layout.packed, layout.position_ids = True, positions * real
+    one_to_a_row = (has_flat_mask or attention_mask is None) and bool(((starts & real).sum(1) <= 1).all())
+    if layout.packed or (one_to_a_row and cache is None):
+        edges = torch.where(real, starts, F.pad(real[:, :-1], (1, 0), value=True)).flatten().nonzero()[:, 0]
+        layout.documents = Boundaries.of(edges.diff(append=edges.new_tensor([ids.numel()])).tolist())
+    if labels is not None:
+        labels = labels.cpu()
+        layout.learned = ((labels != IGNORE_INDEX) & real & ~starts).flatten().nonzero()[:, 0]
+        check_token_ids(labels.flatten()[layout.learned], config.num_tokens, "Label")
+    return layout
 
 
 def positions_from_mask(attention_mask: Tensor) -> Tensor:
     return (attention_mask.long().cumsum(-1) - 1).masked_fill(attention_mask == 0, 0)
 
 
-def document_starts(ids: Tensor, position_ids: Tensor | None, real: Tensor) -> Tensor:
+def document_starts(position_ids: Tensor | None, real: Tensor) -> Tensor:
     """Tokens that do not continue the one before: a row's first, the first after padding, a position's restart."""
-    starts = torch.ones_like(ids, dtype=torch.bool)
-    starts[:, 1:] = ~real[:, :-1]
+    starts = F.pad(~real[:, :-1], (1, 0), value=True)
     if position_ids is not None:
         starts[:, 1:] |= position_ids.diff() != 1
     return starts
 
 
 def is_packed(position_ids: Tensor, real: Tensor) -> bool:
-    """Whether some row holds more than one document."""
     highest_before = position_ids.expand_as(real).masked_fill(~real, -1).cummax(-1).values[:, :-1]
     return bool((real[:, 1:] & (position_ids[:, 1:] <= highest_before)).any())
-
-
-def check_picture_count(is_image: Tensor, pictures: int, tokens_per_picture: int) -> None:
-    found = int(is_image.sum())
-    if found != pictures * tokens_per_picture:
-        raise UsageError(
-            f"The input has {found} <image> tokens for {pictures} pictures of {tokens_per_picture} tokens each. "
-            "Make it with this model's VLOOMProcessor, pass its pixel_values, and do not truncate it."
-        )
-
-
-def without_padding_pictures(pixel_values: Tensor, is_image: Tensor, tokens_per_picture: int) -> Tensor:
-    """transformers' processors give (rows, pictures, 3, size, size), with blank pictures to fill each row."""
-    counts = is_image.sum(1, keepdim=True) // tokens_per_picture
-    return pixel_values[torch.arange(pixel_values.shape[1], device=counts.device) < counts]
-
-
-def drop_implied_masks(inputs: dict[str, Any]) -> None:
-    """Those processors also give masks that follow from the token ids, as long as no picture is partly padding."""
-    inputs.pop("image_attention_mask", None)
-    mask = inputs.pop("pixel_attention_mask", None)
-    if mask is not None and (mask.flatten(2).any(-1) != mask.flatten(2).all(-1)).any():
-        raise UsageError("Pictures that are partly padding are not supported. Make the inputs with VLOOMProcessor.")
-
-
-def inline_slots(is_image: Tensor) -> Tensor:
-    """For each `<image>` token, which of all the batch's picture vectors takes its place."""
-    return (is_image.flatten().cumsum(0).view_as(is_image) - 1).masked_fill(~is_image, NO_PICTURE)
-
-
-def latest_picture(is_image: Tensor, forgets: Tensor, earlier: Tensor | None = None, offset: int = 0) -> Tensor:
-    """For each token, the picture it sees: the latest one, unless a token that `forgets` has come since.
-
-    `earlier` is what each row saw before these tokens, and `offset` the number of pictures that came with it.
-    """
-    numbers = (inline_slots(is_image) + offset).masked_fill(~is_image, NO_PICTURE)
-    columns = torch.arange(is_image.shape[1], device=is_image.device)
-    last_change = torch.where(is_image | forgets, columns, -1).cummax(-1).values
-    seen = numbers.gather(1, last_change.clamp(min=0))
-    return torch.where(last_change >= 0, seen, NO_PICTURE if earlier is None else earlier[:, None])

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from transformers import PreTrainedModel
 
 from m4.models.language.traits import LogitTransform
 
@@ -34,6 +35,50 @@ class Objective:
         logits = logits[:, : self.num_tokens].float()
         losses = F.cross_entropy(logits, self.targets, reduction="none")
         return (self.weights * (losses + self.z_loss * logits.logsumexp(-1).square())).sum(), losses.detach()
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What the loss is asked for. `learned` numbers the tokens whose `labels` count, through all rows."""
+
+    labels: Tensor
+    learned: Tensor
+    weights: Tensor | None
+    denominator: Tensor | float | None
+    num_tokens: int
+    z_loss: float
+
+
+def language_loss(
+    model: PreTrainedModel, inputs: dict[str, Any], targets: Targets, transform: LogitTransform | None
+) -> tuple[Any, dict[str, Tensor]]:
+    """Run the language model. Returns its output, and the loss with each token's cross-entropy."""
+
+    def picked(values: Tensor, shift: int = 0) -> Tensor:
+        return values.flatten(0, 1).index_select(0, targets.learned.to(values.device) + shift)
+
+    labels = picked(targets.labels)
+    weights = torch.ones_like(labels) if targets.weights is None else picked(targets.weights)
+    objective = Objective(labels, weights.float(), targets.num_tokens, targets.z_loss, transform or LogitTransform())
+    balances_experts = getattr(model.config, "output_router_logits", False)
+    # Each label is predicted from the position before it.
+    if transform is None:
+        output = model(**inputs)
+        total, losses = objective.of_logits(picked(output.logits, -1))
+    else:
+        if balances_experts:
+            output = model(**inputs | {"logits_to_keep": 1, "output_hidden_states": True})
+            hidden = output.hidden_states[-1]
+        else:
+            output = model.base_model(**inputs)
+            hidden = output[0]
+        total, losses = model.get_output_embeddings()(picked(hidden, -1), objective)
+    if balances_experts:
+        total = total + model.config.router_aux_loss_coef * output.aux_loss * len(labels)
+    token_losses = losses.new_zeros(targets.labels.numel()).index_copy_(0, targets.learned, losses)
+    count = len(labels) if targets.denominator is None else targets.denominator
+    loss = total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
+    return output, {"loss": loss, "token_losses": token_losses.view(targets.labels.shape)}
 
 
 def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:

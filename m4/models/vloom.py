@@ -1,36 +1,42 @@
 """`VLOOMForCausalLM`: a stock language model that sees pictures."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, Cache
-from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
+from m4.compat.torch import BatchNorm
+from m4.compat.transformers import CACHE, CausalOutput
 from m4.distributed import ranks, zero
+from m4.distributed.devices import send
 from m4.errors import UsageError
-from m4.models import layout, vision
+from m4.models import vision
+from m4.models.attention import kernel
 from m4.models.base import VLOOMPreTrainedModelBase
 from m4.models.config import VLOOMConfig
-from m4.models.fusion.blocks import KEYWORD, Pictures, Tiles, View, attach_blocks
+from m4.models.fusion import FUSIONS
+from m4.models.fusion.base import Pictures
 from m4.models.fusion.connector import Connector
-from m4.models.generation import PictureGenerationMixin, recall_pictures, remember_pictures
-from m4.models.language.building import build_language_model, decoder_layers
-from m4.models.language.decoupled import check_token_ids
-from m4.models.language.traits import LanguageTraits, LogitTransform, measure_traits, probing
+from m4.models.generation import PictureGenerationMixin
+from m4.models.language.attention import kept_apart, takes_boundaries
+from m4.models.language.building import build_language_model
+from m4.models.language.traits import LanguageTraits, measure_traits, probing
+from m4.models.layout import Layout, lay_out
 from m4.models.loading.resolve import resolve
-from m4.models.loss import IGNORE_INDEX, Objective
+from m4.models.loss import Targets, language_loss
+from m4.models.stock_inputs import drop_implied_masks, without_padding_pictures
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class VLOOMOutput(CausalLMOutputWithPast):
+class VLOOMOutput(CausalOutput):
     """With labels there are no logits; `token_losses` has each label's cross-entropy, and zero where it is ignored."""
 
     token_losses: Tensor | None = None
@@ -50,10 +56,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         self.vision_model = vision_model
         self.language_model = build_language_model(config.text_config, config.num_pretrained_tokens)
         self.connector = Connector(config, self.get_input_embeddings().embedding_dim)
-        self.cross_attention = nn.ModuleList()
-        if config.fusion == "cross_attention":
-            layers = decoder_layers(self.language_model)
-            self.cross_attention = attach_blocks(config, self.connector.out_features, layers)
+        self.fusion = FUSIONS[config.fusion](config)
+        self.cross_attention = self.fusion.attach(self.language_model, self.connector.out_features)
         self.post_init()
         self.apply_freezing()
 
@@ -82,7 +86,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             self.vision_model.eval()
         # Batch statistics would tie a picture's features to whatever shares its micro-batch.
         for module in self.vision_model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, BatchNorm):
                 module.eval()
         return self
 
@@ -116,50 +120,47 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         vision_features: Tensor | None = None,
         pictures: Pictures | None = None,
         picture_index: Tensor | None = None,
+        layout: Layout | None = None,
+        past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> VLOOMOutput:
         """`pixel_values` are the batch's pictures in the order of their `<image>` tokens, without padding.
 
         Position ids that restart mark the documents packed into a row. The loss is the sum over labels, times their
-        `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the
-        encoder's outputs, may stand in for `pixel_values`. `pictures` and `picture_index` are `generate`'s.
+        `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the encoder's
+        outputs, may stand in for `pixel_values`. `layout` is the collator's, and is worked out here if it is not
+        given. `pictures` and `picture_index` are `generate`'s.
         """
-        check_token_ids(input_ids, self.config.text_config.vocab_size)
-        cache = kwargs.pop("past_key_values", cache)
-        layout.drop_implied_masks(kwargs)
-        length = input_ids.shape[1]
-        real = torch.ones_like(input_ids, dtype=torch.bool)
-        if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
-            real = attention_mask[:, -length:].bool()
-            if position_ids is None:
-                position_ids = layout.positions_from_mask(attention_mask)[:, -length:]
-        starts = layout.document_starts(input_ids, position_ids, real)
-        if picture_index is None and position_ids is not None and layout.is_packed(position_ids, real):
-            self._check_packing(cache, len(input_ids))
-            # transformers keeps documents apart only without a mask and a cache. Each pad becomes a document.
-            attention_mask, use_cache, position_ids = None, False, position_ids * real
+        cache = past_key_values if cache is None else cache
+        drop_implied_masks(kwargs)
+        kernel.check(input_ids.device)
+        if layout is None:
+            layout = self._lay_out(input_ids, attention_mask, position_ids, labels, cache, picture_index)
+        if picture_index is None:
+            pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
+            pictures = self._encode(pixel_values, vision_features, layout.image_tokens, cache)
+
+        inputs = self.fusion.join(self.language_model, input_ids, pictures, layout.places)
         if labels is not None and use_cache is None:
             use_cache = False
+        inputs |= {"attention_mask": attention_mask, "position_ids": layout.position_ids, "use_cache": use_cache}
+        inputs |= kwargs if cache is None else kwargs | {CACHE: cache}
 
-        if picture_index is None:
-            pictures, picture_index = self.place_pictures(input_ids, pixel_values, real, starts, cache, vision_features)
-        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "use_cache": use_cache, **kwargs}
-        inputs |= self._fused_inputs(input_ids, pictures, picture_index)
-        if cache is not None:
-            inputs["cache"] = cache
-
-        if labels is None:
-            output = self.language_model(**inputs, logits_to_keep=logits_to_keep)
-            output.logits[..., self.config.num_tokens :] = torch.finfo(output.logits.dtype).min
-            result = {"logits": output.logits}
-        else:
-            learned = (labels != IGNORE_INDEX) & real & ~starts
-            output, result = self._loss(inputs, labels, learned, loss_weights, num_items_in_batch, z_loss)
-        if KEYWORD in inputs:
-            self._check_delivery(inputs[KEYWORD])
-            last_seen = picture_index[:, -1].masked_fill(self.hides_picture(input_ids[:, -1]), layout.NO_PICTURE)
-            remember_pictures(output.get("cache"), pictures, last_seen)
-        return VLOOMOutput(**result, **{name: output.get(name) for name in ("cache", "hidden_states", "attentions")})
+        with self._attention(layout, inputs, for_loss=labels is not None) as keywords:
+            if labels is None:
+                output = self.language_model(**inputs | keywords, logits_to_keep=logits_to_keep)
+                output.logits[..., self.config.num_tokens :] = torch.finfo(output.logits.dtype).min
+                result = {"logits": output.logits}
+            else:
+                assert layout.learned is not None
+                targets = Targets(
+                    labels, layout.learned, loss_weights, num_items_in_batch, self.config.num_tokens, z_loss
+                )
+                output, result = language_loss(
+                    self.language_model, inputs | keywords, targets, self.traits.logit_transform
+                )
+        self.fusion.finish(inputs, layout.places, output.get(CACHE))
+        return VLOOMOutput(**result, **{name: output.get(name) for name in (CACHE, "hidden_states", "attentions")})
 
     def place_pictures(
         self,
@@ -171,108 +172,90 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         vision_features: Tensor | None = None,
     ) -> tuple[Pictures | None, Tensor]:
         """Encode the pictures, and say for each token which picture it sees, or which vector replaces it."""
+        ids, real = input_ids.cpu(), real.cpu()
+        image_tokens = int(((ids == self.config.image_token_id) & real).sum())
+        pictures = self._encode(self._unpadded(pixel_values, ids, real), vision_features, image_tokens, cache)
+        return pictures, self.fusion.index(ids, real, starts.cpu(), cache)
+
+    def _lay_out(
+        self,
+        input_ids: Tensor,
+        attention_mask: Any,
+        position_ids: Tensor | None,
+        labels: Tensor | None,
+        cache: Cache | None,
+        picture_index: Tensor | None,
+    ) -> Layout:
+        if picture_index is not None and position_ids is not None and labels is None:
+            # A step of generation, whose prompt was looked at when it began.
+            return send(Layout(self.fusion.places(picture_index.cpu()), position_ids=position_ids), input_ids.device)
+        found = lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache, picture_index)
+        return send(found, input_ids.device)
+
+    def _unpadded(self, pixel_values: Tensor | None, input_ids: Tensor, real: Tensor | None) -> Tensor | None:
+        if pixel_values is None or pixel_values.ndim != 5:
+            return pixel_values
         is_image = (input_ids == self.config.image_token_id) & real
-        if pixel_values is not None and pixel_values.ndim == 5:
-            pixel_values = layout.without_padding_pictures(pixel_values, is_image, self.config.image_seq_len)
+        return without_padding_pictures(pixel_values, is_image, self.config.image_seq_len)
+
+    def _encode(
+        self, pixel_values: Tensor | None, vision_features: Tensor | None, image_tokens: int, cache: Cache | None
+    ) -> Pictures | None:
         count = next((len(given) for given in (vision_features, pixel_values) if given is not None), 0)
-        layout.check_picture_count(is_image, count, self.config.image_seq_len)
-        if not count and (zero.has_shards(self.vision_model) or (self.training and ranks.world_size() > 1)):
+        each = self.config.image_seq_len
+        if image_tokens != count * each:
+            raise UsageError(
+                f"The input has {image_tokens} <image> tokens for {count} pictures of {each} tokens each. "
+                "Make it with this model's VLOOMProcessor, pass its pixel_values, and do not truncate it."
+            )
+        pictures = None
+        if count and vision_features is not None:
+            pictures = Pictures(self.connector(vision_features))
+        elif count and pixel_values is not None:
+            pictures = Pictures(self.encode_images(pixel_values))
+        elif zero.has_shards(self.vision_model) or (self.training and ranks.world_size() > 1):
             # Ranks must make the same calls and get the same gradients. No token sees this picture.
             size = self.config.image_settings["size"]
-            pixel_values, count = torch.zeros(1, 3, size, size, device=input_ids.device), 1
-        pictures = None
-        if vision_features is not None and len(vision_features):
-            pictures = Pictures(self.connector(vision_features))
-        elif pixel_values is not None and count:
-            pictures = Pictures(self.encode_images(pixel_values))
-        if self.config.fusion == "inline":
-            return pictures, layout.inline_slots(is_image)
+            pictures = Pictures(self.encode_images(torch.zeros(1, 3, size, size, device=self.device)))
+        return self.fusion.with_earlier(pictures, cache)
 
-        # A gap in the mask ends nothing, but a restart of the positions does.
-        forgets = starts & F.pad(real[:, :-1], (1, 0)) & real
-        forgets |= F.pad(self.hides_picture(input_ids)[:, :-1], (1, 0))
-        earlier, last_seen = recall_pictures(cache, len(input_ids))
-        offset = len(earlier.features) if earlier else 0
-        if earlier:
-            pictures = Pictures(torch.cat([earlier.features, pictures.features])) if pictures else earlier
-        return pictures, layout.latest_picture(is_image, forgets, last_seen, offset)
-
-    def hides_picture(self, input_ids: Tensor) -> Tensor:
-        """Tokens after which the latest picture is out of sight."""
-        if self.config.hide_image_after_eos:
-            return input_ids == self.config.eos_token_id
-        return torch.zeros_like(input_ids, dtype=torch.bool)
-
-    def _fused_inputs(self, input_ids: Tensor, pictures: Pictures | None, index: Tensor) -> dict[str, Any]:
-        if self.config.fusion == "cross_attention":
-            return {"input_ids": input_ids, KEYWORD: View(pictures, Tiles(index) if pictures else None)}
-        embeddings = self.get_input_embeddings()(input_ids)
-        if pictures:
-            vectors = F.embedding(index.clamp(min=0), pictures.features.flatten(0, 1).to(embeddings))
-            embeddings = torch.where((index >= 0).unsqueeze(-1), vectors, embeddings)
-        return {"inputs_embeds": embeddings}
-
-    def _loss(
-        self,
-        inputs: dict[str, Any],
-        labels: Tensor,
-        learned: Tensor,
-        weights: Tensor | None,
-        denominator: Tensor | float | None,
-        z_loss: float,
-    ) -> tuple[Any, dict[str, Tensor]]:
-        rows, columns = learned.nonzero(as_tuple=True)
-        targets = labels[rows, columns]
-        check_token_ids(targets, self.config.num_tokens, "Label")
-        weights = torch.ones_like(targets) if weights is None else weights[rows, columns]
-        transform = self.traits.logit_transform
-        objective = Objective(targets, weights.float(), self.config.num_tokens, z_loss, transform or LogitTransform())
-        balances_experts = getattr(self.config.text_config, "output_router_logits", False)
-        # Each label is predicted from the position before it.
-        if transform is None:
-            output = self.language_model(**inputs)
-            total, losses = objective.of_logits(output.logits[rows, columns - 1])
-        else:
-            if balances_experts:
-                output = self.language_model(**inputs | {"logits_to_keep": 1, "output_hidden_states": True})
-                hidden = output.hidden_states[-1]
-            else:
-                output = self.language_model.base_model(**inputs)
-                hidden = output[0]
-            total, losses = self.get_output_embeddings()(hidden[rows, columns - 1], objective)
-        if balances_experts:
-            total = total + self.config.text_config.router_aux_loss_coef * output.aux_loss * len(targets)
-        token_losses = losses.new_zeros(labels.shape).index_put_((rows, columns), losses)
-        loss = total / torch.as_tensor(len(targets) if denominator is None else denominator).clamp(min=1)
-        return output, {"loss": loss, "token_losses": token_losses}
+    def _attention(
+        self, layout: Layout, inputs: dict[str, Any], for_loss: bool
+    ) -> AbstractContextManager[dict[str, Any]]:
+        """Packed rows must go by their boundaries. For a loss other rows do too, which spares them a mask."""
+        text = self.config.text_config
+        if layout.documents is None or layout.real is None:
+            return nullcontext({})
+        if layout.packed:
+            self._check_packing(inputs.get(CACHE), layout.real.shape[1])
+        elif (
+            not for_loss
+            or inputs["use_cache"]
+            or inputs.get("output_attentions")
+            or not (self.traits.attends_by_document and takes_boundaries(text))
+        ):
+            return nullcontext({})
+        return kept_apart(text, layout.documents, layout.real)
 
     def _encoder_trains(self) -> bool:
         return any(parameter.requires_grad for parameter in self.vision_model.parameters())
 
-    def _check_packing(self, cache: Cache | None, rows: int) -> None:
-        if rows > 1 and "flash" in self.config.text_config._attn_implementation:
-            raise UsageError("Flash attention keeps packed documents apart only in a batch of one row. Join the rows.")
+    def _check_packing(self, cache: Cache | None, length: int) -> None:
+        family, longest = self.config.text_config.model_type, self.traits.longest_packed_row
         if cache is not None:
             raise UsageError("Packed rows (position ids that restart) cannot be run with a cache.")
         if not self.traits.isolates_documents:
-            family = self.config.text_config.model_type
             raise UsageError(f"{family} models let packed documents see each other. Give each document its own row.")
-
-    def _check_delivery(self, view: View) -> None:
-        if view.blocks_run != len(self.cross_attention):
+        if length > longest:
             raise UsageError(
-                f"{self.config.text_config.model_type} models do not pass keywords on to their layers, so "
-                "cross-attention would never see a picture. Use fusion='inline'."
+                f"{family} models count from the row's start, so a packed row holds {longest} tokens at most."
             )
 
     def weights_are_ready(self) -> None:
         """Try the language model now, while every rank is here, and refuse one that cannot work."""
         self.traits = measure_traits(self.language_model)
-        if self.config.fusion == "cross_attention":
-            view, ids = View(None, None), torch.zeros(1, 2, dtype=torch.long, device=self.device)
-            with probing(self):
-                self.language_model(input_ids=ids, use_cache=False, **{KEYWORD: view})
-            self._check_delivery(view)
+        with probing(self):
+            self.fusion.check(self.language_model)
         if not self.config.freeze_lm_head and self.get_output_embeddings().partially_freeze:
             logger.warning("freeze_lm_head is off, but the head is tied to the frozen embedding and stays frozen.")
 

@@ -11,9 +11,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TextIteratorStreamer
 
+from m4 import VLOOMConfig
 from m4.errors import UsageError
-from m4.models import layout, loss
-from m4.models.fusion.blocks import Tiles
+from m4.models import loss
+from m4.models.attention import attend
+from m4.models.fusion.cross_attention import CrossAttentionFusion, latest_picture
 from m4.models.language.traits import LanguageTraits
 from tests.tiny import FUSIONS, TOKENS, gradients, pack, prompt
 
@@ -107,7 +109,7 @@ def test_the_logits_never_exist_at_once_and_the_frozen_encoder_keeps_no_graph(ba
 
 
 @given(st.lists(st.lists(st.sampled_from("ttttis"), min_size=150, max_size=150), min_size=1, max_size=2))
-def test_tiled_attention_to_the_latest_picture_equals_a_masked_dense_one(rows):
+def test_attention_to_the_latest_picture_equals_a_masked_dense_one(rows):
     """t is text, i a picture, s a document's start."""
     expected_index, count = [], 0
     for row in rows:
@@ -116,14 +118,17 @@ def test_tiled_attention_to_the_latest_picture_equals_a_masked_dense_one(rows):
             seen, count = {"t": (seen, count), "i": (count, count + 1), "s": (-1, count)}[kind]
             expected_index.append(seen)
     is_image, starts = (torch.tensor([[kind == wanted for kind in row] for row in rows]) for wanted in "is")
-    index = layout.latest_picture(is_image, starts)
+    index = latest_picture(is_image, starts)
     assert index.flatten().tolist() == expected_index
 
     queries, (keys, values) = torch.randn(*index.shape, 2, 4), torch.randn(2, count + 1, 2, 3, 4)
     mask = index.flatten()[:, None] == torch.arange(count + 1).repeat_interleave(3)
     keys_in_a_row, values_in_a_row = (states.transpose(0, 1).flatten(1, 2) for states in (keys, values))
     dense = F.scaled_dot_product_attention(queries.flatten(0, 1).transpose(0, 1), keys_in_a_row, values_in_a_row, mask)
-    assert_close(Tiles(index).attend(queries, keys, values).flatten(0, 1), dense.transpose(0, 1).flatten(1))
+    sight = CrossAttentionFusion(VLOOMConfig()).places(index).sight(3)
+    keys, values = (states.transpose(1, 2).flatten(0, 1)[sight.vectors] for states in (keys, values))
+    attended = attend(queries.flatten(0, 1), keys, values, sight.reach)
+    assert_close(attended * sight.sees.view(-1, 1, 1), dense.transpose(0, 1))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"num_beams": 3, "num_return_sequences": 2}])

@@ -5,11 +5,12 @@ from functools import partial
 import psutil
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from m4.models import vision
-from m4.models.language import attention
+from m4.models.attention import blocks
 from m4.training.speed import FlopCounter
 from tests.runs import column, train
 from tests.tiny import FAMILIES, gradients, pack, prompt
@@ -18,7 +19,7 @@ from tests.tiny import FAMILIES, gradients, pack, prompt
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("block", [1, 16])
 def test_attention_by_document_equals_a_dense_mask(backbones, monkeypatch, family, block):
-    monkeypatch.setitem(attention.BLOCK_TOKENS, "cpu", block)
+    monkeypatch.setitem(blocks.BLOCK_TOKENS, "cpu", block)
     model, processor = backbones.compose(family)
     assert model.traits.attends_by_document
     documents = [
@@ -37,13 +38,14 @@ def test_attention_by_document_equals_a_dense_mask(backbones, monkeypatch, famil
 
 def test_no_attention_spans_a_packed_row(backbones, monkeypatch):
     model, processor = backbones.compose(fusion="inline")
-    monkeypatch.setitem(attention.BLOCK_TOKENS, "cpu", 1)
-    document, lengths, attend = prompt(processor, "A photo of a"), set(), attention.sdpa_attention_forward
+    monkeypatch.setitem(blocks.BLOCK_TOKENS, "cpu", 1)
+    documents = [prompt(processor, text) for text in ("A photo of a", "the")]
+    lengths, attend = set(), F.scaled_dot_product_attention
     monkeypatch.setattr(
-        attention, "sdpa_attention_forward", lambda m, q, *a, **k: lengths.add(q.shape[2]) or attend(m, q, *a, **k)
+        F, "scaled_dot_product_attention", lambda q, *a, **k: lengths.add(q.shape[2]) or attend(q, *a, **k)
     )
-    model(**pack(*[document] * 9))
-    assert lengths == {document.input_ids.shape[1]}
+    model(**pack(*documents * 5))
+    assert lengths == {document.input_ids.shape[1] for document in documents}
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """IDEFICS' gated cross-attention, run from hooks on the language model's own layers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,60 +8,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m4.compat.transformers import GradientCheckpointingLayer
+from m4.models.attention import attend
+from m4.models.attention.reach import Reach
 from m4.models.config import VLOOMConfig
+from m4.models.fusion.base import Pictures
 
 # The extra keyword that the language model hands down to its layers.
 KEYWORD = "vloom_view"
-TILE = 64
 
 
 @dataclass
-class Pictures:
-    """Encoded pictures, (pictures, tokens, width). Without gradients, each block's keys and values stay with them."""
+class Sight:
+    """Each run of neighbouring tokens attends to one picture, so the cost does not grow with their number."""
 
-    features: Tensor
-    keys_values: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def __deepcopy__(self, _: Any) -> "Pictures":
-        """Copies of a KV cache share their pictures, which never change."""
-        return self
-
-
-class Tiles:
-    """Neighbouring tokens that see the same picture, in groups of one size.
-
-    Each group attends to its one picture, so the cost does not grow with the number of pictures in a row.
-    """
-
-    def __init__(self, picture_index: Tensor) -> None:
-        self.sees = (picture_index >= 0).unsqueeze(-1)
-        # A token that sees nothing attends to the first picture and is masked afterwards.
-        pictures, lengths = picture_index.flatten().clamp(min=0).unique_consecutive(return_counts=True)
-        self.size = min(TILE, int(lengths.max()))
-        tiles = (lengths + self.size - 1) // self.size
-        self.picture = pictures.repeat_interleave(tiles)
-        shifts = (tiles.cumsum(0) - tiles) * self.size - (lengths.cumsum(0) - lengths)
-        self.slot = torch.arange(picture_index.numel(), device=lengths.device) + shifts.repeat_interleave(lengths)
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Queries are (rows, length, heads, dim); keys and values (pictures, heads, tokens, dim)."""
-        flat = queries.flatten(0, 1)
-        tiled = flat.new_zeros(len(self.picture) * self.size, *flat.shape[1:]).index_copy(0, self.slot, flat)
-        attended = F.scaled_dot_product_attention(
-            tiled.unflatten(0, (-1, self.size)).transpose(1, 2),
-            keys.index_select(0, self.picture),
-            values.index_select(0, self.picture),
-        )
-        by_token = attended.transpose(1, 2).flatten(0, 1).index_select(0, self.slot)
-        return by_token.view(*queries.shape[:2], -1) * self.sees
+    reach: Reach
+    # The keys of each run in turn, as indices into all pictures' vectors.
+    vectors: Tensor
+    sees: Tensor
 
 
 @dataclass
 class View:
     """What the tokens of one call see. Both are None when there is no picture."""
 
-    pictures: Pictures | None
-    tiles: Tiles | None
+    pictures: Pictures | None = None
+    sight: Sight | None = None
     blocks_run: int = 0
 
 
@@ -103,11 +74,14 @@ class GatedCrossAttention(GradientCheckpointingLayer):
                 nn.init.constant_(alpha, float(self.alpha_initializer == "ones"))
 
     def forward(self, hidden: Tensor, features: Tensor | None, view: View) -> Tensor:
-        """`features` are `view.pictures.features`, passed apart so that checkpointing and ZeRO-3 see the tensor."""
+        """`features` are all pictures' vectors, passed apart so that checkpointing and ZeRO-3 see the tensor."""
         if features is not None:
-            assert view.pictures and view.tiles
-            queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden))))
-            attended = view.tiles.attend(queries, *self._keys_values(features, view.pictures))
+            assert view.pictures and view.sight
+            queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden)))).flatten(0, 1)
+            keys, values = self._keys_values(features, view.pictures)
+            vectors = view.sight.vectors.to(keys.device)
+            attended = attend(queries, keys.index_select(0, vectors), values.index_select(0, vectors), view.sight.reach)
+            attended = attended.view_as(hidden) * view.sight.sees.to(hidden.device)
             hidden = hidden + (self.alpha_cross_attn.tanh() * self.o_proj(attended)).to(hidden.dtype)
         normed = self.mlp_norm(hidden)
         dense = self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed))
@@ -118,7 +92,7 @@ class GatedCrossAttention(GradientCheckpointingLayer):
         view = kwargs.pop(KEYWORD, None)
         if view is not None:
             view.blocks_run += 1
-            features = view.pictures and view.pictures.features
+            features = view.pictures and view.pictures.features.flatten(0, 1)
             if args:
                 args = (self(args[0], features, view), *args[1:])
             else:
@@ -126,13 +100,13 @@ class GatedCrossAttention(GradientCheckpointingLayer):
         return args, kwargs
 
     def _keys_values(self, features: Tensor, pictures: Pictures) -> tuple[Tensor, Tensor]:
-        if self in pictures.keys_values:
+        keeps = not self.training and not torch.is_grad_enabled()
+        if keeps and self in pictures.keys_values:
             return pictures.keys_values[self]
-        keys = self.k_norm(self._heads(self.k_proj(features))).transpose(1, 2)
-        values = self._heads(self.v_proj(features)).transpose(1, 2)
-        if not torch.is_grad_enabled() and not self.training:
-            pictures.keys_values[self] = keys, values
-        return keys, values
+        found = self.k_norm(self._heads(self.k_proj(features))), self._heads(self.v_proj(features))
+        if keeps:
+            pictures.keys_values[self] = found
+        return found
 
     def _heads(self, states: Tensor) -> Tensor:
         return states.unflatten(-1, (-1, self.head_dim))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from m4.compat.transformers import tie_also
+from m4.compat.transformers import keep_soft_caps, tie_also
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.language.decoupled import decouple
@@ -26,6 +26,7 @@ def build_language_model(config: PreTrainedConfig, num_pretrained_tokens: int) -
         model = AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype(), trust_remote_code=False)
     finally:
         config.vocab_size, config.pad_token_id = rows, padding_id
+    keep_soft_caps(model.config)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
         raise UsageError(f"{config.model_type} models cannot be composed: they have no plain embedding and head.")

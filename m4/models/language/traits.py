@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from m4.compat.transformers import attention_of, set_attention, takes_any_attention
 from m4.distributed import zero
+from m4.distributed.devices import send
 from m4.errors import UsageError, first_line
-from m4.models.language.attention import BY_DOCUMENT
+from m4.models.attention.reach import Boundaries
+from m4.models.language.attention import BY_DOCUMENT, kept_apart, takes_boundaries
+
+# How many of the probe's tokens form its first document.
+_FIRST = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class LanguageTraits:
     logit_transform: LogitTransform | None
     # Attention in a packed row costs what its documents would cost apart.
     attends_by_document: bool = False
+    # In a longer row, a document's result would depend on where it lies.
+    longest_packed_row: float = math.inf
 
 
 def measure_traits(model: PreTrainedModel) -> LanguageTraits:
@@ -47,21 +55,28 @@ def measure_traits(model: PreTrainedModel) -> LanguageTraits:
     ids = (torch.arange(9, device=_device(model)) * 7 + 5).remainder(size).unsqueeze(0)
     try:
         with probing(model):
-            isolates = _isolates_documents(model, ids)
-            by_document = isolates and _switch_to_attention_by_document(model, ids)
-            return LanguageTraits(isolates, _logit_transform(model, ids[:, :2]), by_document)
+            _switch_to_attention_by_document(model, ids)
+            config, attention = model.config, attention_of(model.config)
+            # Only our attention counts chunks from a document's start, rather than from the row's.
+            miscounts = getattr(config, "attention_chunk_size", None) and attention not in BY_DOCUMENT.values()
+            isolates = not miscounts and _isolates_documents(model, ids)
+            transform = _logit_transform(model, ids[:, :2])
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise UsageError(f"{model.config.model_type} models cannot be composed: {first_line(error)}") from error
+    by_document = isolates and (takes_boundaries(model.config) or "flex" in attention_of(model.config))
+    # Llama 4 scales queries by their place in the row, from this one on.
+    longest = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
+    return LanguageTraits(isolates, transform, by_document, longest)
 
 
 @contextmanager
 def probing(model: PreTrainedModel) -> Iterator[None]:
     config = model.config.get_text_config()
-    attention = config._attn_implementation
+    attention = attention_of(config)
     # Flash attention cannot run until the model has moved to its GPU.
     stands_in = "flash" in attention and _device(model).type == "cpu"
     if stands_in:
-        config._attn_implementation = "eager"
+        set_attention(config, "eager")
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -69,7 +84,7 @@ def probing(model: PreTrainedModel) -> Iterator[None]:
             yield
     finally:
         if stands_in:
-            config._attn_implementation = attention
+            set_attention(config, attention)
         for module, mode in modes.items():
             module.training = mode
 
@@ -78,33 +93,56 @@ def _device(model: PreTrainedModel) -> torch.device:
     return model.get_input_embeddings().weight.device
 
 
+def _last_logits(model: PreTrainedModel, ids: Tensor, first: int, **keywords: Any) -> Tensor:
+    """Of the tokens after the `first` ones, with their positions counted from zero."""
+    positions = ids.new_tensor([[*range(first), *range(ids.shape[1] - first)]])
+    keywords = {"position_ids": positions, "use_cache": False} | keywords
+    return model(inputs_embeds=model.get_input_embeddings()(ids), **keywords).logits[0, first:].float()
+
+
+def _packed_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """Of the second of two documents."""
+    documents = send(Boundaries.of([_FIRST, ids.shape[1] - _FIRST]), ids.device)
+    with kept_apart(model.config, documents, torch.ones_like(ids, dtype=torch.bool)) as keywords:
+        return _last_logits(model, ids, _FIRST, **keywords)
+
+
 def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
     # Two rows differ in their first document. How much does the second one notice?
-    rows = [model.get_input_embeddings()(row) for row in (ids[:, [0, 1, 2, 6, 7, 8]], ids[:, 3:])]
-
-    def influence(positions: list[int]) -> float:
-        options = {"position_ids": ids.new_tensor([positions]), "use_cache": False}
-        first, second = (model(inputs_embeds=row, **options).logits[0, 3:].float() for row in rows)
-        return float((first - second).abs().max())
-
+    rows = ids, torch.cat([ids[:, -_FIRST:], ids[:, _FIRST:]], dim=1)
+    packed = _packed_logits(model, rows[0]) - _packed_logits(model, rows[1])
+    joined = _last_logits(model, rows[0], 0) - _last_logits(model, rows[1], 0)
     # A mixture of experts batches tokens differently in the two rows, so rounding may differ.
-    return influence([0, 1, 2, 0, 1, 2]) < 1e-3 * influence([0, 1, 2, 3, 4, 5])
+    return float(packed.abs().max()) < 1e-3 * float(joined[_FIRST:].abs().max())
 
 
-def _switch_to_attention_by_document(model: PreTrainedModel, ids: Tensor) -> bool:
-    stock = model.config._attn_implementation
-    if stock not in BY_DOCUMENT or not model._supports_attention_backend:
-        # Flash and flex attention skip what lies between documents by themselves.
-        return stock in BY_DOCUMENT.values() or "flash" in stock or "flex" in stock
-    inputs = {"input_ids": ids, "position_ids": ids.new_tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]), "use_cache": False}
-    expected = model(**inputs).logits
-    model.config._attn_implementation = BY_DOCUMENT[stock]
-    with suppress(AttributeError, TypeError):
-        if torch.allclose(model(**inputs).logits, expected, atol=1e-5):
-            return True
-    # Its code needs the mask as a tensor.
-    model.config._attn_implementation = stock
-    return False
+def _switch_to_attention_by_document(model: PreTrainedModel, ids: Tensor) -> None:
+    """Only if a packed document then gives what the stock model gives with the one before it masked out."""
+    stock = attention_of(model.config)
+    if stock not in BY_DOCUMENT or not takes_any_attention(model):
+        return
+    with _short_sighted(model.config):
+        alone = _last_logits(model, ids, _FIRST, attention_mask=(torch.arange(ids.shape[1]) >= _FIRST)[None].to(ids))
+        leak = (_last_logits(model, ids, 0)[_FIRST:] - alone).abs().mean()
+        allowed = leak * (1e-2 if model.dtype == torch.float32 else 0.2)
+        set_attention(model.config, BY_DOCUMENT[stock])
+        # These errors come from code that needs the mask as a tensor.
+        with suppress(AttributeError, TypeError):
+            if (_packed_logits(model, ids) - alone).abs().mean() <= allowed and _isolates_documents(model, ids):
+                return
+        set_attention(model.config, stock)
+
+
+@contextmanager
+def _short_sighted(config: PreTrainedConfig) -> Iterator[None]:
+    """Shrink windows and chunks until a few tokens show their effect."""
+    short = {"sliding_window": 3, "attention_chunk_size": 4}
+    before = {name: size for name in short if (size := vars(config).get(name))}
+    config.update({name: short[name] for name in before})
+    try:
+        yield
+    finally:
+        config.update(before)
 
 
 def _logit_transform(model: PreTrainedModel, ids: Tensor) -> LogitTransform | None:

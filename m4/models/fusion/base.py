@@ -1,0 +1,68 @@
+"""What a way of bringing pictures to a language model has to offer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from m4.models.config import VLOOMConfig
+
+NO_PICTURE = -1
+
+
+@dataclass
+class Pictures:
+    """Encoded pictures, (pictures, tokens, width). Without gradients, each block's keys and values stay with them."""
+
+    features: Tensor
+    keys_values: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def __deepcopy__(self, _: Any) -> "Pictures":
+        """Copies of a KV cache share their pictures, which never change."""
+        return self
+
+
+class Fusion(ABC):
+    """It holds no weights. Token ids, masks and picture indices are (rows, length), on the host unless said."""
+
+    def __init__(self, config: VLOOMConfig) -> None:
+        self.config = config
+
+    def attach(self, language_model: PreTrainedModel, picture_width: int) -> nn.ModuleList:
+        """Make the modules that run among the language model's layers."""
+        return nn.ModuleList()
+
+    def check(self, language_model: PreTrainedModel) -> None:  # noqa: B027
+        """Refuse a language model that would never get the pictures."""
+
+    @abstractmethod
+    def index(self, input_ids: Tensor, real: Tensor, starts: Tensor, cache: Cache | None) -> Tensor:
+        """For each token, the picture or the vector that is its own, or `NO_PICTURE`."""
+
+    @abstractmethod
+    def continued(self, index: Tensor, input_ids: Tensor, columns: Tensor) -> Tensor:
+        """A prompt's index at these columns, which may be those of generated tokens. `input_ids` are on the device."""
+
+    @abstractmethod
+    def places(self, index: Tensor) -> Any:
+        """The index in the form that `join` can use without asking the device."""
+
+    def with_earlier(self, pictures: Pictures | None, cache: Cache | None) -> Pictures | None:
+        """All the pictures that the index counts."""
+        return pictures
+
+    @abstractmethod
+    def join(
+        self, language_model: PreTrainedModel, input_ids: Tensor, pictures: Pictures | None, places: Any
+    ) -> dict[str, Any]:
+        """The language model's inputs. Everything is on the device."""
+
+    def finish(self, inputs: dict[str, Any], places: Any, cache: Cache | None) -> None:  # noqa: B027
+        """Called after the language model has run on what `join` gave, with the cache that it returned."""
+
+
+def numbered(is_image: Tensor) -> Tensor:
+    """Count the `<image>` tokens through all rows."""
+    return (is_image.flatten().cumsum(0).view_as(is_image) - 1).masked_fill(~is_image, NO_PICTURE)

@@ -1,0 +1,43 @@
+"""Picture tokens among the text's, as in LLaVA and Idefics3."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+
+from m4.models.fusion.base import NO_PICTURE, Fusion, Pictures, numbered
+
+
+@dataclass
+class Slots:
+    """The `<image>` tokens, counted through all rows, and which of all pictures' vectors replaces each."""
+
+    tokens: Tensor
+    vectors: Tensor
+
+
+class InlineFusion(Fusion):
+    def index(self, input_ids: Tensor, real: Tensor, starts: Tensor, cache: Cache | None) -> Tensor:
+        return numbered((input_ids == self.config.image_token_id) & real)
+
+    def continued(self, index: Tensor, input_ids: Tensor, columns: Tensor) -> Tensor:
+        length = index.shape[1]
+        return index[:, columns.clamp(max=length - 1)].masked_fill(columns >= length, NO_PICTURE)
+
+    def places(self, index: Tensor) -> Slots:
+        tokens = (index.flatten() != NO_PICTURE).nonzero()[:, 0]
+        return Slots(tokens, index.flatten()[tokens])
+
+    def join(
+        self, language_model: PreTrainedModel, input_ids: Tensor, pictures: Pictures | None, places: Slots
+    ) -> dict[str, Any]:
+        embeddings = language_model.get_input_embeddings()(input_ids)
+        if pictures:
+            vectors = (
+                pictures.features.flatten(0, 1).to(embeddings).index_select(0, places.vectors.to(embeddings.device))
+            )
+            embeddings = (
+                embeddings.flatten(0, 1).index_copy(0, places.tokens.to(embeddings.device), vectors).view_as(embeddings)
+            )
+        return {"inputs_embeds": embeddings}
