@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from m4.distributed import ranks
 from m4.errors import UsageError
 
 
@@ -60,9 +62,6 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
         if variables:
             os.environ["LOCAL_RANK"] = str(device.index)
         torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in os.environ and not alone:
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     starts_group = not dist.is_initialized() and (even_alone or not alone)
     if starts_group:
         on_gpu = device.type == "cuda"
@@ -71,10 +70,15 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
             "nccl" if on_gpu else "gloo", timeout=timeout, device_id=device if on_gpu else None, **meeting
         )
     try:
+        if not alone:
+            if ranks.host_group is None and dist.get_backend() != "gloo":
+                ranks.host_group = dist.new_group(backend="gloo", timeout=timeout)
+            _take_share_of_threads()
         yield device
         # After a failure the other ranks may be gone, and closing the group would wait for them.
         if starts_group and not alone:
             dist.destroy_process_group()
+            ranks.host_group = None
             # DeepSpeed keeps the group alive. If its threads still hold a tensor when Python exits, the process aborts.
             time.sleep(0.5)
     finally:
@@ -82,3 +86,12 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
             os.environ.pop(name)
             if value is not None:
                 os.environ[name] = value
+
+
+def _take_share_of_threads() -> None:
+    """Ranks that may run on the same cores divide them, unless the user has chosen a number."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    places = ranks.gather((socket.gethostname(), cores))
+    neighbours = sum(host == socket.gethostname() and bool(theirs & cores) for host, theirs in places)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), max(1, len(cores) // neighbours)))

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 
 from m4.errors import UsageError
 
 T = TypeVar("T")
+# Beside NCCL, a gloo group for what the hosts tell each other, so that no GPU is waited for. None is the default group.
+host_group: Any = None
 
 
 def rank() -> int:
@@ -27,8 +32,32 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, host_group)
     return values
+
+
+def gather_on_main(value: T) -> list[T]:
+    """Every rank's value on the first rank. The others get only their own."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] | None = [None] * world_size() if is_main() else None
+    dist.gather_object(value, values, dst=0, group=host_group)
+    return values or [value]
+
+
+def summed(values: ArrayLike) -> np.ndarray:
+    return _reduced(values, dist.ReduceOp.SUM)
+
+
+def highest(values: ArrayLike) -> np.ndarray:
+    return _reduced(values, dist.ReduceOp.MAX)
+
+
+def _reduced(values: ArrayLike, operation: Any) -> np.ndarray:
+    result = np.array(values)
+    if world_size() > 1:
+        dist.all_reduce(torch.from_numpy(result), operation, host_group)
+    return result
 
 
 def on_each(action: Callable[[], T]) -> list[T]:
