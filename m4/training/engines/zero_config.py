@@ -37,6 +37,9 @@ def deepspeed_config(settings: TrainSettings, world_size: int, *, bf16: bool, on
         "gradient_clipping": settings.max_grad_norm,
         "bf16": {"enabled": bf16, "check_grad_overflow": True},
         "fp16": {"enabled": False},
+        # In bf16, DeepSpeed's default, a sum over many micro-batches or ranks loses its small terms.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": settings.zero_stage,
