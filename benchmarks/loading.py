@@ -63,7 +63,8 @@ def loading_ours(setting: Setting) -> dict:
         lane = Lane(open_sources(encoder.settings)[0], encoder, 0, 0, 1, None)
         collate = Collator(encoder, encoder.settings, encoder.settings.train)
         while True:
-            yield collate([lane.packer.next_row() for _ in range(BATCH)]).inputs["pixel_values"]
+            batch = collate([lane.packer.next_row() for _ in range(BATCH)])
+            yield encoder.images.normalize(batch.pictures.stacked())
 
     return _timed(batches())
 

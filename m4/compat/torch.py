@@ -1,6 +1,7 @@
 """torch 2.11 and later."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,3 +28,7 @@ def step_unless(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
     """A fused optimiser's step, which the device leaves out if `skip` is true. GradScaler asks in the same way."""
     vars(optimizer).update(found_inf=skip.float(), grad_scale=None)
     optimizer.step()
+
+
+def stop_workers(loader_iterator: Any) -> None:
+    loader_iterator._shutdown_workers()

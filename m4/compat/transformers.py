@@ -78,6 +78,14 @@ def own_attention(layer: nn.Module) -> Callable[..., Any]:
     return sys.modules[type(layer).__module__].eager_attention_forward
 
 
+def wrap_forward(layer_class: Any, wrap: Callable[[Any], Any]) -> type:
+    """A subclass whose `forward` is wrapped inside activation checkpointing, which newer versions build into it."""
+    forward = layer_class.forward
+    if forward.__code__.co_name == "forward_with_checkpointing":
+        forward = forward.__wrapped__
+    return type(layer_class.__name__, (layer_class,), {"forward": wrap(forward), "__module__": layer_class.__module__})
+
+
 def tie_also(model: PreTrainedModel, ties: dict[str, str]) -> None:
     """Tie more weights, in a way that saving knows of."""
     model._tied_weights_keys = model._tied_weights_keys | ties

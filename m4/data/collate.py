@@ -1,5 +1,6 @@
-"""From rows to the tensors of one micro-batch."""
+"""From rows to one micro-batch, with everything that the model would otherwise ask the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,22 +9,27 @@ import torch
 from torch import Tensor
 
 from m4.data.encoding import DocumentEncoder
-from m4.data.packing import Row
+from m4.data.packing import Row, Segment
 from m4.data.padding import padded_length
+from m4.data.pictures import PictureBytes
 from m4.data.settings import DataSettings, SourceSettings
+from m4.data.tally import Tally
+from m4.models.layout import Layout
 from m4.models.loss import IGNORE_INDEX
 
 
 @dataclass
 class Batch:
-    inputs: dict[str, Tensor]
+    # The model's keywords, but for the pictures.
+    inputs: dict[str, Any]
+    pictures: PictureBytes | None
     # The source of each token, and -1 for padding.
     sources: Tensor
+    tally: Tally
 
-    def on(self, device: torch.device) -> dict[str, Any]:
-        if device.type == "cpu":
-            return self.inputs
-        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in self.inputs.items()}
+    def losses_by_source(self, token_losses: Tensor) -> Tensor:
+        sums = token_losses.new_zeros(len(self.tally.epochs), dtype=torch.float64)
+        return sums.index_add_(0, self.sources.clamp(min=0).flatten(), token_losses.double().flatten())
 
 
 @dataclass(frozen=True)
@@ -35,39 +41,66 @@ class Collator:
     packs: bool = True
     # True where attention costs no more in one long row, which needs no padding.
     joins_rows: bool = False
+    # Takes input_ids, attention_mask, position_ids and labels.
+    lay_out: Callable[..., Layout] | None = None
+    hashes_pictures: bool = False
 
     def __call__(self, rows: list[Row]) -> Batch:
-        """No rows give one of padding, for a rank that has to keep step with the others."""
-        settings = self.settings
-        lines = [row.segments for row in rows] if self.packs else [[s] for row in rows for s in row.segments]
+        """No documents give a row of padding, for a rank that has to keep step with the others."""
+        lines = self._lines(rows)
+        tokens, sources = self._tokens(lines)
+        inputs: dict[str, Any] = {name: torch.from_numpy(values) for name, values in tokens.items()}
+        if self.lay_out:
+            inputs["layout"] = self.lay_out(**inputs)
+        if any(source.loss_weight != 1 for source in self.sources):
+            inputs["loss_weights"] = torch.tensor([source.loss_weight for source in self.sources])[
+                torch.from_numpy(sources)
+            ]
+        views = [view for line in lines for segment in line if segment.pixels is not None for view in segment.pixels]
+        pictures = PictureBytes.of(views, hashed=self.hashes_pictures) if views else None
+        return Batch(inputs, pictures, torch.from_numpy(sources), self._tally(rows, sources, tokens["labels"]))
+
+    def _lines(self, rows: list[Row]) -> list[list[Segment]]:
+        """The documents of each row of the tensors."""
+        settings, segments = self.settings, [segment for row in rows for segment in row.segments]
+        if not self.packs:
+            return [[segment] for segment in segments]
         if (
-            lines
+            segments
             and self.joins_rows
             and settings.packing
             and not (settings.pad_to_length or settings.pad_to_multiple_of)
         ):
-            lines = [[segment for line in lines for segment in line]]
-        lengths = [sum(len(segment.ids) for segment in line) for line in lines]
+            return [segments]
+        return [row.segments for row in rows if row.segments]
+
+    def _tokens(self, lines: list[list[Segment]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        settings, lengths = self.settings, [sum(len(segment.ids) for segment in line) for line in lines]
         length = padded_length(max([2, *lengths]), settings.pad_to_length, settings.pad_to_multiple_of)
-        ids = torch.full((max(1, len(lines)), length), self.encoder.pad_id)
-        labels, sources = torch.full_like(ids, IGNORE_INDEX), torch.full_like(ids, -1)
-        positions = torch.zeros_like(ids)
+        ids = np.full((max(1, len(lines)), length), self.encoder.pad_id, dtype=np.int64)
+        labels, sources, positions = np.full_like(ids, IGNORE_INDEX), np.full_like(ids, -1), np.zeros_like(ids)
         for index, line in enumerate(lines):
             start = length - lengths[index] if settings.padding_side == "left" else 0
             for segment in line:
                 span = slice(start, start + len(segment.ids))
-                ids[index, span], sources[index, span] = torch.from_numpy(segment.ids), segment.source
-                labels[index, span] = torch.from_numpy(np.where(segment.learned, segment.ids, IGNORE_INDEX))
-                positions[index, span] = torch.arange(len(segment.ids))
+                ids[index, span], sources[index, span] = segment.ids, segment.source
+                labels[index, span] = np.where(segment.learned, segment.ids, IGNORE_INDEX)
+                positions[index, span] = np.arange(len(segment.ids))
                 start = span.stop
-        mask = sources >= 0
+        mask = (sources >= 0).astype(np.int64)
         mask[:, 0] |= not lines
-        inputs = {"input_ids": ids, "attention_mask": mask.long(), "position_ids": positions, "labels": labels}
-        if pixels := [segment.pixels for line in lines for segment in line if segment.pixels is not None]:
-            inputs["pixel_values"] = self.encoder.images.normalize(torch.from_numpy(np.concatenate(pixels)))
-        if any(source.loss_weight != 1 for source in self.sources):
-            inputs["loss_weights"] = torch.tensor([source.loss_weight for source in self.sources])[sources]
-        return Batch(inputs, sources)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "labels": labels}, sources
 
-    def micro_batches(self, rows: list[Row], size: int, count: int) -> list[Batch]:
-        return [self(rows[index * size : (index + 1) * size]) for index in range(count)]
+    def _tally(self, rows: list[Row], sources: np.ndarray, labels: np.ndarray) -> Tally:
+        """Tokens are counted in the tensors, so that the log says what the model got."""
+        tally = Tally.empty(len(self.sources))
+        for name, counted in (("tokens", sources >= 0), ("learned_tokens", labels != IGNORE_INDEX)):
+            tally.counts[name] += np.bincount(sources[counted], minlength=len(self.sources))
+        for segment in (segment for row in rows for segment in row.segments):
+            tally.counts["documents"][segment.source] += not segment.continues
+            tally.counts["cuts"][segment.source] += segment.continues or segment.shortened
+            tally.counts["images"][segment.source] += 0 if segment.pixels is None else len(segment.pixels)
+            tally.epochs[segment.source] = max(tally.epochs[segment.source], segment.epoch + 1)
+        tally.skips = [skip for row in rows for skip in row.skips]
+        tally.positions, tally.skipped = sources.size, len(tally.skips)
+        return tally

@@ -1,4 +1,4 @@
-"""Moving nested tensors between the host and a device without waiting for it."""
+"""Working with a GPU: sending it nested tensors without waiting, and choosing among its kernels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,3 +66,13 @@ def without_planned_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """By default a GPU rounds an fp32 convolution's inputs to ten bits, and so differs from a CPU."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before

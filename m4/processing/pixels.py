@@ -12,6 +12,7 @@ from torchvision.transforms.v2.functional import center_crop, crop, pil_to_tenso
 from transformers import BatchFeature
 
 from m4.compat.torchvision import resize_tensor
+from m4.distributed.devices import send
 from m4.models.vision.backend import ImageSettings
 from m4.processing import tiles
 from m4.processing.images import ImageInput, load_image
@@ -66,13 +67,13 @@ class ImageProcessor:
 
     def _resized(self, image: Image.Image | Tensor, width: int, height: int) -> Tensor:
         interpolation = InterpolationMode(self.settings.interpolation)
-        if isinstance(image, Image.Image):
-            if self.settings.library == "pillow" and self.settings.resize != "tiles":
-                return pil_to_tensor(resize(image, [height, width], interpolation))
-            image = pil_to_tensor(image)
-        return resize_tensor(image, [height, width], interpolation)
+        if isinstance(image, Tensor):
+            return resize_tensor(image, [height, width], interpolation)
+        if self.settings.library == "pillow" and self.settings.resize != "tiles":
+            return pil_to_tensor(resize(image, [height, width], interpolation))
+        return resize_tensor(pil_to_tensor(image), [height, width], interpolation)
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """(pictures, 3, size, size) bytes as the encoder's floats."""
-        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (self.settings.mean, self.settings.std))
+        """(pictures, 3, size, size) bytes as the encoder's floats, on the same device."""
+        mean, std = send(torch.tensor([self.settings.mean, self.settings.std]), pixels.device).view(2, 3, 1, 1)
         return pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255).sub_(mean).div_(std)

@@ -8,56 +8,70 @@ import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from m4.data.pictures import PictureBytes
 from m4.distributed import ranks, zero
+from m4.distributed.devices import send
 from m4.models import vision
 from m4.models.vloom import VLOOMForCausalLM
+from m4.processing.pixels import ImageProcessor
+from m4.training.callbacks import Callback
 from m4.training.config.settings import TrainSettings
+from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 ENTRIES = "encoder-*/*/*.features*"
 
 
-def open_cache(model: VLOOMForCausalLM, settings: TrainSettings) -> "FeatureCache | None":
+def open_cache(model: VLOOMForCausalLM, images: ImageProcessor, settings: TrainSettings) -> "FeatureCache | None":
     if settings.feature_cache is None:
         return None
     if zero.has_shards(model.vision_model) or any(weight.requires_grad for weight in model.vision_model.parameters()):
         logger.warning("The feature cache is off, because the encoder trains or is sharded.")
         return None
-    return FeatureCache(model, Path(settings.feature_cache), int(settings.feature_cache_gb * 1e9))
+    return FeatureCache(model, images, Path(settings.feature_cache), int(settings.feature_cache_gb * 1e9))
 
 
-class FeatureCache:
-    """An entry's key is a hash of the pixels that the encoder would get, in a folder named by the encoder's.
+class FeatureCache(Callback):
+    """An entry's key is a hash of a picture's bytes, in a folder named by a hash of the encoder.
 
     When it is full nothing more is added: as epochs go round, evicting would only lose the entries needed next.
     """
 
-    def __init__(self, model: VLOOMForCausalLM, root: Path, limit: int) -> None:
-        self.model, self._hits = model, 0
+    def __init__(self, model: VLOOMForCausalLM, images: ImageProcessor, root: Path, limit: int) -> None:
+        self.model, self.images, self._hits = model, images, 0
         self.folder = root / f"encoder-{ranks.on_main(self._encoder_hash)}"
         self.room = ranks.on_main(lambda: self._make_room(root, limit)) // ranks.world_size()
+        # This step's new entries. A GPU may not have computed them yet.
+        self._unwritten: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def features(self, pixels: Tensor, device: torch.device) -> Tensor:
-        """`pixels` are on the CPU."""
-        keys = [hashlib.sha1(picture.numpy()).hexdigest() for picture in pixels]
-        found = {key: self._read(key) for key in keys}
-        missing = [key for key, features in found.items() if features is None]
+    def features(self, pictures: PictureBytes) -> Tensor:
+        """On the pictures' device, in the encoder's dtype."""
+        keys, pixels = pictures.digests, pictures.stacked()
+        stored = {key: self._unwritten[key] if key in self._unwritten else self._read(key) for key in set(keys)}
+        found = send({key: features for key, features in stored.items() if features is not None}, pixels.device)
+        missing = {key: pixels[index] for index, key in enumerate(keys) if key not in found}
         self._hits += len(keys) - len(missing)
         if missing:
-            batch = pixels[[keys.index(key) for key in missing]].to(device)
-            computed = vision.encode(self.model.vision_model, self.model.config.vision_config, batch)
+            normalized = self.images.normalize(torch.stack(list(missing.values())))
+            computed = vision.encode(self.model.vision_model, self.model.config.vision_config, normalized)
             found |= zip(missing, computed, strict=True)
-            for key, features in zip(missing, computed, strict=True):
-                self._write(key, features)
-        return torch.stack([features.to(device) for key in keys if (features := found[key]) is not None])
+            if self.room > computed[0].nbytes:
+                self._unwritten |= zip(missing, computed.contiguous().to("cpu", non_blocking=True), strict=True)
+        return torch.stack([found[key] for key in keys])
+
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
+        """The step has waited for the device, so all copies to the host have arrived."""
+        while self._unwritten:
+            self._write(*self._unwritten.popitem())
 
     def take_hits(self) -> int:
         """How many pictures were spared the encoder since the last call."""
@@ -78,7 +92,7 @@ class FeatureCache:
     def _write(self, key: str, features: Tensor) -> None:
         if features.nbytes > self.room:
             return
-        content, path = save({"features": features.cpu().contiguous()}), self._path(key)
+        content, path = save({"features": features.contiguous()}), self._path(key)
         self.room -= len(content) + 4
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
         try:
@@ -94,6 +108,7 @@ class FeatureCache:
 
     def _encoder_hash(self) -> str:
         digest = hashlib.sha256(json.dumps(self.model.config.vision_config.to_diff_dict(), default=str).encode())
+        digest.update(self.images.settings.model_dump_json(include={"size", "mean", "std"}).encode())
         for name, weight in self.model.vision_model.state_dict().items():
             digest.update(f"{name} {weight.dtype}".encode())
             digest.update(weight.cpu().flatten().view(torch.uint8).numpy())

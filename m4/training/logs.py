@@ -1,61 +1,15 @@
-"""What a run writes down: a line for each step, each bad record and each sample answer."""
+"""A run's logs: a line for each step, each bad record and each sample answer."""
 
 import json
-import logging
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from m4 import files
-
-if TYPE_CHECKING:
-    from m4.data.dataset import Skip
-
-logger = logging.getLogger(__name__)
+from typing import Any
 
 METRICS_FILE = "metrics.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
 SAMPLES_FILE = "samples.jsonl"
-SKIPS_TO_PRINT = 10
-SKIPS_TO_REMEMBER = 100_000
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a log; a killed run may have left half of one."""
     text = path.read_text("utf-8", errors="replace") if path.exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]
-
-
-class RunLog:
-    """For the first rank. Opened at a step, it forgets what was written after it."""
-
-    def __init__(self, folder: Path, step: int) -> None:
-        self._folder = folder
-        for name in (METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE):
-            kept = [line for line in read_lines(folder / name) if line["step"] <= step]
-            files.write_text(folder / name, "".join(json.dumps(line) + "\n" for line in kept))
-        self._known = {line["origin"] for line in kept}
-
-    def add_step(self, metrics: dict[str, Any]) -> None:
-        self._append(METRICS_FILE, metrics)
-
-    def add_samples(self, step: int, samples: list[dict[str, str]]) -> None:
-        for sample in samples:
-            self._append(SAMPLES_FILE, {"step": step} | sample)
-
-    def add_skips(self, step: int, skips: list["Skip"]) -> None:
-        """A record is named once, not in every epoch."""
-        for skip in skips:
-            if skip.origin in self._known:
-                continue
-            if len(self._known) < SKIPS_TO_PRINT:
-                logger.warning("Skipping %s: %s", skip.origin, skip.reason)
-            elif len(self._known) == SKIPS_TO_PRINT:
-                logger.warning("More records are skipped; %s names them all.", self._folder / SKIPPED_FILE)
-            if len(self._known) < SKIPS_TO_REMEMBER:
-                self._known.add(skip.origin)
-            self._append(SKIPPED_FILE, {"step": step} | asdict(skip))
-
-    def _append(self, name: str, line: dict[str, Any]) -> None:
-        with (self._folder / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 
 from m4.distributed import zero
-from m4.models.vloom import VLOOMForCausalLM
 from m4.training.config.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -17,21 +17,11 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def part_of(model: VLOOMForCausalLM, name: str, parameter: nn.Parameter) -> str:
-    if name.startswith("vision_model."):
-        return "vision"
-    if not name.startswith("language_model."):
-        return "connector"
-    if ".additional_" in name:
-        return "added_tokens"
-    in_head = any(parameter is own for own in model.get_output_embeddings().parameters())
-    return "lm_head" if in_head and parameter is not model.get_input_embeddings().weight else "language"
-
-
-def make_optimizer(model: VLOOMForCausalLM, settings: TrainSettings) -> torch.optim.AdamW:
+def make_optimizer(model: nn.Module, part_of: Callable[[str], str], settings: TrainSettings) -> torch.optim.AdamW:
+    """`part_of` says, from a parameter's name, whose learning rate it has."""
     groups = defaultdict(list)
     for name, parameter in trainable(model).items():
-        part = part_of(model, name, parameter)
+        part = part_of(name)
         rates = [getattr(settings, f"{part}_lr"), settings.language_lr if part == "lm_head" else None, settings.lr]
         decay = settings.weight_decay if len(zero.full_shape(parameter)) > 1 else 0.0
         groups[next(rate for rate in rates if rate is not None), decay].append(parameter)
@@ -43,11 +33,21 @@ def make_optimizer(model: VLOOMForCausalLM, settings: TrainSettings) -> torch.op
     )
 
 
-def create_moments(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor], updates: int) -> None:
+def create_moments(optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> None:
     """AdamW makes its state in its first step; a checkpoint needs it before."""
     for parameter in parameters:
-        step = torch.tensor(float(updates), device=parameter.device)
+        step = torch.zeros((), device=parameter.device)
         optimizer.state[parameter] = {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+
+
+def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
+    for state in optimizer.state.values():
+        state["step"].fill_(updates)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * factor
 
 
 def lr_factor(settings: TrainSettings, step: int) -> float:

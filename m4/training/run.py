@@ -1,45 +1,51 @@
 """A whole run, from its settings to `final/`."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from m4.data.collate import Collator
-from m4.data.encoding import DocumentEncoder
+from m4.data.dataset import Dataset
 from m4.data.readers import open_sources
 from m4.distributed import launch, ranks, zero
+from m4.distributed.devices import exact_convolutions, send, without_planned_attention
 from m4.errors import UsageError
-from m4.models.loading.weights import load_weights
-from m4.models.vloom import VLOOMForCausalLM
-from m4.processing.processor import VLOOMProcessor
-from m4.training.adapters import add_lora
-from m4.training.callbacks.trackers import check_trackers
+from m4.models.attention import kernel
+from m4.training.callbacks import Callback, by_name
+from m4.training.callbacks.display import Display
+from m4.training.callbacks.health import Health
+from m4.training.callbacks.log import RunLog
+from m4.training.callbacks.profiler import Profiler
+from m4.training.callbacks.pusher import BackgroundPusher
+from m4.training.callbacks.stopping import StopRequests
+from m4.training.callbacks.trackers import Trackers, check_trackers
+from m4.training.callbacks.validation import Validator
 from m4.training.checkpoints import run_folder
-from m4.training.checkpoints.as_model import export_checkpoint, model_from_checkpoint
+from m4.training.checkpoints.as_model import export_checkpoint
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
-from m4.training.checkpoints.sharing import BackgroundPusher
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Engine
 from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
+from m4.training.families import Family, FamilyBuilder
+from m4.training.families.composed import Composed
 from m4.training.memory import give_freed_tensors_back
-from m4.training.optimizer import trainable
-from m4.training.speed import compile_layers, matmul_flops
-from m4.training.start import dtype_for, first_model, loading_options
-from m4.training.stopping import FINISHED, StopRequests
+from m4.training.optimizer import make_optimizer, trainable
+from m4.training.precision import dtype_for, unrounded
+from m4.training.speed import compile_blocks, matmul_flops
+from m4.training.status import FINISHED
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-SECONDS_FOR_LAST_PUSH = 20
 
-
-def train(run: RunSettings) -> str:
+def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBuilder = Composed) -> str:
     """Start or resume a run on this rank. Returns `finished`, `stopped` or `interrupted`."""
     settings, folder = run.train, Path(run.train.output_dir)
     with ExitStack() as stack:
@@ -51,6 +57,9 @@ def train(run: RunSettings) -> str:
         dtype = dtype_for(settings.precision, device)
         if settings.zero_stage == 3 or settings.activation_checkpointing:
             give_freed_tensors_back(device)
+        stack.enter_context(without_planned_attention())
+        stack.enter_context(exact_convolutions())
+        kernel.check(device)
         zero_config = None
         if settings.zero_stage:
             on_gpu = device.type == "cuda"
@@ -59,29 +68,28 @@ def train(run: RunSettings) -> str:
         stack.enter_context(run_folder.claimed(folder))
         ranks.on_main(lambda: stop.record(None))
 
-        trainer = _assemble(run, device, dtype, zero_config)
-        pusher = BackgroundPusher(run.hub, folder) if run.hub.repo and ranks.is_main() else None
-        status = trainer.train(stop, pusher)
+        trainer = _assemble(run, build, callbacks, stop, device, dtype, zero_config)
+        for callback in trainer.callbacks:
+            callback.on_start(trainer)
+            stack.callback(callback.close)
+        status = trainer.train()
         if status == FINISHED:
-            checkpoint = Checkpoint.open(checkpoint_path(folder, settings.steps))
-            weights = checkpoint.weights()
-            # The other ranks are done: an export of many gigabytes would outlast their patience.
-            if ranks.is_main():
-                export_checkpoint(checkpoint, folder / "final", weights)
-            if pusher:
-                pusher.model_saved(folder / "final")
-            logger.info("Finished. The model is in %s.", folder / "final")
+            _write_final(folder, settings.steps)
         else:
-            logger.info("Saved at step %d. The same command resumes.", trainer.progress.step)
-        if ranks.is_main():
-            stop.record(status)
-        if pusher:
-            pusher.wait(None if status == FINISHED else SECONDS_FOR_LAST_PUSH)
+            logger.info("Saved at step %d. The same command resumes.", trainer.step)
+        for callback in trainer.callbacks:
+            callback.on_end(trainer, status)
         return status
 
 
 def _assemble(
-    run: RunSettings, device: torch.device, dtype: torch.dtype, zero_config: dict[str, Any] | None
+    run: RunSettings,
+    build: FamilyBuilder,
+    extras: Sequence[Callback],
+    stop: StopRequests,
+    device: torch.device,
+    dtype: torch.dtype,
+    zero_config: dict[str, Any] | None,
 ) -> Trainer:
     # The data first: a wrong path should not wait for a large model to load.
     check_trackers(run)
@@ -89,48 +97,86 @@ def _assemble(
     identity = ranks.on_main(lambda: run_folder.run_identity(run, datasets))
     checkpoint = run_folder.starting_point(run, identity)
     # Now, before writing the frozen weights keeps the processors busy.
-    ceiling = sum(ranks.gather(matmul_flops(device, dtype)))
+    ceiling = float(ranks.summed([matmul_flops(device, dtype)])[0])
     if checkpoint:
         logger.info("Resuming from step %d.", checkpoint.progress.step)
-        model = model_from_checkpoint(checkpoint, merge_adapters=False, **loading_options(run, dtype))
-        processor, progress = VLOOMProcessor.for_model(model), checkpoint.progress
-        identity = checkpoint.identity | {
-            key: value for key, value in identity.items() if key not in checkpoint.identity
-        }
-    else:
-        (model, processor), progress = first_model(run, dtype), Progress()
-    if run.model.lora:
-        add_lora(model, run.model.lora, run.train.seed)
-        if checkpoint:
-            load_weights(model, checkpoint.store.tensors("weights"), optional=frozenset(model.state_dict()))
-    if not trainable(model):
-        raise UsageError("Every part of the model is frozen, so there is nothing to train.")
+        identity |= checkpoint.identity
+    family = build(run, dtype, checkpoint)
+    _announce(family.model)
+    progress = checkpoint.progress if checkpoint else Progress()
     progress.rollback = run_folder.rollback_of(run)
-    encoder, traits = DocumentEncoder(processor, run.data), model.traits
-    collate = Collator(encoder, run.data, run.data.train, traits.isolates_documents, traits.attends_by_document)
-    _announce(model, run)
 
     ranks.on_main(lambda: run_folder.prepare(run, progress.step))
+    originals = family.original_weights if dtype == torch.bfloat16 else None
     if checkpoint is None:
-        save_frozen(Path(run.train.output_dir), model, processor)
-    if run.train.activation_checkpointing:
-        model.activation_checkpointing_enable()
-    if run.train.compile:
-        compile_layers(model)
-    model.train()
-    engine: Engine = (
-        ZeroEngine(model, run.train, zero_config) if zero_config else ReplicatedEngine(model, run.train, device, dtype)
-    )
+        save_frozen(Path(run.train.output_dir), family.model, family.describe, originals)
+    engine = _engine(run, family, device, dtype, zero_config)
+    callbacks = _callbacks(run, progress.step, validation, family.callbacks(), extras, stop)
     if checkpoint:
-        checkpoint.restore(engine)
-    return Trainer(run, model, engine, device, collate, datasets, validation, progress, identity, ceiling)
+        checkpoint.restore(family.model, engine)
+        for name, callback in by_name(callbacks).items():
+            if name in checkpoint.callbacks:
+                callback.load_state_dict(checkpoint.callbacks[name])
+    elif originals:
+        trained = trainable(family.model)
+        for name, value in unrounded(trained, originals):
+            engine.write(trained[name], "weights", value)
+    if run.train.compile:
+        compile_blocks(family.blocks())
+    return Trainer(run, family, engine, device, datasets, callbacks, progress, identity, ceiling)
 
 
-def _announce(model: VLOOMForCausalLM, run: RunSettings) -> None:
+def _engine(
+    run: RunSettings, family: Family, device: torch.device, dtype: torch.dtype, zero_config: dict[str, Any] | None
+) -> Engine:
+    model = family.model.train()
+    if zero_config:
+        return ZeroEngine(model, make_optimizer(model, family.part_of, run.train), zero_config)
+    optimizer = make_optimizer(model.to(device), family.part_of, run.train)
+    engine = ReplicatedEngine(model, optimizer, run.train.max_grad_norm, device, dtype)
+    if ranks.world_size() > 1:
+        blank = send(family.collator(run.data.train)([]), device)
+        engine.replicate(partial(family.loss, batch=blank, learned_tokens=1))
+    return engine
+
+
+def _callbacks(
+    run: RunSettings,
+    step: int,
+    validation: list[Dataset],
+    own: list[Callback],
+    extras: Sequence[Callback],
+    stop: StopRequests,
+) -> list[Callback]:
+    """Those that add to the metrics come before those that write them, and those that may end the run come last."""
+    folder, main = Path(run.train.output_dir), ranks.is_main()
+    log = RunLog(folder, step) if main else None
+    callbacks = [
+        Profiler() if main else None,
+        *own,
+        Validator(validation, log) if validation else None,
+        *extras,
+        log,
+        Trackers() if main and run.train.trackers else None,
+        Display() if main else None,
+        Health(),
+        stop,
+        BackgroundPusher(run.hub, folder) if main and run.hub.repo else None,
+    ]
+    return [callback for callback in callbacks if callback is not None]
+
+
+def _announce(model: torch.nn.Module) -> None:
     trained, total = zero.full_size(trainable(model).values()), zero.full_size(model.parameters())
+    if not trained:
+        raise UsageError("Every part of the model is frozen, so there is nothing to train.")
     logger.info("Training %s of %s parameters on %d rank(s).", f"{trained:,}", f"{total:,}", ranks.world_size())
-    if run.data.packing and not model.traits.isolates_documents:
-        logger.warning(
-            "%s models cannot keep packed documents apart, so each runs in a padded row of its own.",
-            model.config.text_config.model_type,
-        )
+
+
+def _write_final(folder: Path, step: int) -> None:
+    checkpoint = Checkpoint.open(checkpoint_path(folder, step))
+    weights = checkpoint.weights()
+    # The other ranks are done: an export of many gigabytes would outlast their patience.
+    if ranks.is_main():
+        export_checkpoint(checkpoint, folder / "final", weights)
+    logger.info("Finished. The model is in %s.", folder / "final")

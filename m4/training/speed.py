@@ -1,18 +1,12 @@
-"""How fast a run is, and the switches that show or change it."""
+"""How fast a device can be, and compiling a model to get nearer to that."""
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from typing import Any
+from functools import cache, partial
 
 import torch
 from torch import nn
 
-from m4.distributed import ranks, zero
-from m4.models.language.building import decoder_layers
-from m4.models.vloom import VLOOMForCausalLM
+from m4.compat.transformers import wrap_forward
 
 
 @cache
@@ -30,64 +24,8 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * side**3 / best
 
 
-class FlopCounter:
-    """The products with weights that a step cannot avoid. Attention's own, and any recomputing, are not counted."""
-
-    def __init__(self, model: VLOOMForCausalLM) -> None:
-        config, text = model.config, model.config.text_config
-        head = _cost(model.get_output_embeddings())
-        active = getattr(text, "num_experts_per_tok", None)
-        experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-        body = [part for part in model.language_model.modules() if not isinstance(part, nn.Embedding)]
-        body = [part for part in body if part not in set(model.get_output_embeddings().modules())]
-        keys_values = _keys_and_values(model.cross_attention)
-        self.per_learned_token = head
-        self.per_token = _cost(model.cross_attention) - keys_values
-        self.per_token += sum(_cost(part, False, active / experts if active and experts else 1) for part in body)
-
-        tokens = config.vision_tokens // config.pixel_shuffle_factor**2
-        latents = config.resampler_n_latents if config.use_resampler else tokens
-        reading = _keys_and_values(getattr(model.connector.resampler, "layers", []))
-        self.per_picture = latents * (_cost(model.connector) + keys_values) + tokens * reading
-        frozen = not any(weight.requires_grad for weight in model.vision_model.parameters())
-        self.per_encoding = config.vision_tokens * _cost(model.vision_model) / (2 if frozen else 1)
-
-    def count(self, tokens: int, learned_tokens: int, pictures: int, encoded: int) -> float:
-        text = tokens * self.per_token + learned_tokens * self.per_learned_token
-        return text + pictures * self.per_picture + encoded * self.per_encoding
-
-
-def _keys_and_values(layers: Iterable[Any]) -> float:
-    return sum(_cost(layer.k_proj) + _cost(layer.v_proj) for layer in layers)
-
-
-def _cost(module: nn.Module, recurse: bool = True, share_of_experts: float = 1) -> float:
-    """For one token: forward and backward, and the weight's own gradient if it trains."""
-    shapes = ((zero.full_shape(weight), weight.requires_grad) for weight in module.parameters(recurse))
-    return sum(
-        shape.numel() * (6 if trains else 4) * (share_of_experts if len(shape) == 3 else 1)
-        for shape, trains in shapes
-        if len(shape) > 1
-    )
-
-
-def compile_layers(model: VLOOMForCausalLM) -> None:
-    """Only norms and MLPs, whose work does not depend on where documents end; attention is one kernel already."""
-    for layer in decoder_layers(model.language_model):
-        for name, part in layer.named_children():
-            if name == "mlp" or "norm" in name:
-                part.compile(dynamic=True)
-
-
-@contextmanager
-def profiled(folder: Path, step: int) -> Iterator[None]:
-    """Writes the first rank's trace, for Perfetto, and a table of its costliest operations."""
-    if not ranks.is_main():
-        yield
-        return
-    with torch.profiler.profile(record_shapes=True) as profiler:
-        yield
-    (folder / "profile").mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(folder / f"profile/step-{step}.json"))
-    cost = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
-    (folder / f"profile/step-{step}.txt").write_text(profiler.key_averages().table(sort_by=cost, row_limit=30))
+def compile_blocks(blocks: list[nn.Module]) -> None:
+    """For any length. Blocks of a class share their code, and hooks and activation checkpointing stay outside it."""
+    compiled = {kind: wrap_forward(kind, partial(torch.compile, dynamic=True)) for kind in set(map(type, blocks))}
+    for block in blocks:
+        block.__class__ = compiled[type(block)]

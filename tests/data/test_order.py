@@ -85,13 +85,15 @@ def test_collating_keeps_every_token_label_and_picture(lengths, side, fixed, pac
     encode = encoder(padding_side=side, pad_to_length=fixed, train=[{"path": "a", "loss_weight": 0.5}])
     lane = Lane([dataset(documents(lengths))], encode, 0, 0, 1, None)
     rows = [lane.packer.next_row() for _ in range(3)]
-    inputs = Collator(encode, encode.settings, encode.settings.train, packs, packs and joins)(rows).inputs
+    batch = Collator(encode, encode.settings, encode.settings.train, packs, packs and joins)(rows)
+    inputs, pictures = batch.inputs, batch.pictures.stacked().tolist() if batch.pictures else []
     segments, real = [segment for row in rows for segment in row.segments], inputs["attention_mask"].bool()
     assert inputs["input_ids"][real].tolist() == [token for s in segments for token in s.ids]
     assert inputs["position_ids"][real].tolist() == [n for s in segments for n in range(len(s.ids))]
     assert (inputs["labels"][real] != -100).tolist() == [flag for s in segments for flag in s.learned]
     assert (inputs["labels"][~real] == -100).all() and (inputs["loss_weights"][real] == 0.5).all()
-    assert 3 * len(inputs.get("pixel_values", ())) == torch.sum(inputs["input_ids"] == PROCESSOR.image_token_id)
+    assert pictures == [view.tolist() for s in segments if s.pixels is not None for view in s.pixels]
+    assert 3 * len(pictures) == torch.sum(inputs["input_ids"] == PROCESSOR.image_token_id)
     assert fixed in (None, real.shape[1]) and real[:, 0 if side == "right" else -1].all()
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
-from m4.training.checkpoints import sharing
+from m4.training.callbacks import pusher
 from tests.hub.stand_in import TOKEN
 from tests.runs import column, metrics, train, vloom
 from tests.tiny import picture, prompt
@@ -23,7 +23,7 @@ def hub(stand_in, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(sharing, "SECONDS_BEFORE_RETRY", (0, 0))
+    monkeypatch.setattr(pusher, "SECONDS_BEFORE_RETRY", (0, 0))
     monkeypatch.setattr(_http.time, "sleep", lambda _: None)
     return stand_in
 

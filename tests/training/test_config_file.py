@@ -63,5 +63,5 @@ def test_the_shipped_configs_are_valid(path):
 
 
 def test_help_imports_no_torch():
-    script = "import sys, m4, m4.cli.app, m4.training.config_file; sys.exit('torch' in sys.modules)"
+    script = "import sys, m4, m4.cli.app, m4.training.config.file; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

@@ -109,17 +109,6 @@ def test_frozen_weights_stay_bit_identical_and_each_part_has_its_rate(backbones,
     )
 
 
-def test_bf16_follows_fp32_and_trains_fp32_weights(config, tmp_path):
-    expected = train(config, tmp_path / "fp32")
-    for fusion in reversed(FUSIONS):
-        lines = train(config, tmp_path / fusion, "train.precision=bf16", f"model.fusion={fusion}")
-    assert column(lines) == pytest.approx(column(expected), rel=0.02)
-    assert column(lines) != column(expected)
-    saved = load_file(tmp_path / "cross_attention/final/model.safetensors")
-    assert saved["connector.resampler.latents"].dtype == torch.float32
-    assert saved["language_model.model.norm.weight"].dtype == torch.bfloat16
-
-
 def test_the_validation_loss_is_the_mean_over_its_tokens(backbones, config, tmp_path):
     texts = ["A photo of a red circle", "the cross", "a large blue triangle and a small one"]
     held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in texts])

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from m4.models import vision
 from m4.models.attention import blocks
-from m4.training.speed import FlopCounter
+from m4.training.families.flops import FlopCounter
 from tests.runs import column, train
 from tests.tiny import FAMILIES, gradients, pack, prompt
 

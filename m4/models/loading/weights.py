@@ -83,7 +83,7 @@ def load_weights(
     """
     targets = model.state_dict(keep_vars=True)
     filled: set[int] = set()
-    for name, value in _converted(model, files, targets, within):
+    for name, value in converted(model, files, targets, within):
         target, shape = targets[name], zero.full_shape(targets[name])
         value = adapt(name, value)
         if value.shape != shape:
@@ -102,8 +102,8 @@ def load_weights(
     return loaded
 
 
-def _converted(
-    model: Any, files: WeightFiles, targets: Mapping[str, Tensor], within: tuple[str, ...]
+def converted(
+    model: Any, files: WeightFiles, targets: Mapping[str, Tensor], within: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, Tensor]]:
     """The files' tensors as the model names and shapes them: transformers renames some and fuses others."""
     transforms = get_model_conversion_mapping(model)

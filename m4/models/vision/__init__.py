@@ -69,9 +69,9 @@ def load_encoder(
 
 
 def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tensor:
-    """(pictures, 3, size, size) to (pictures, tokens, width)."""
-    weight = next(encoder.parameters())
-    return _backend_of(config).encode(encoder, pixels.to(dtype=weight.dtype))
+    """(pictures, 3, size, size) to (pictures, tokens, width), in the encoder's dtype even under autocast."""
+    dtype = next(encoder.parameters()).dtype
+    return _backend_of(config).encode(encoder, pixels.to(dtype)).to(dtype)
 
 
 def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:

@@ -1,1 +1,46 @@
 """Everything that happens around the step loop."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from m4.training.trainer import Trainer
+
+
+class Callback:
+    """Every method is optional. Each rank calls its callbacks in their order."""
+
+    def on_start(self, run: "Trainer") -> None:
+        """Before a launch's first step. `run.step` is where it resumes."""
+
+    def before_step(self, run: "Trainer") -> None:
+        """`run.step` is the step that is about to be taken."""
+
+    def on_step(self, run: "Trainer", metrics: dict[str, Any]) -> None:
+        """After a step, before any checkpoint of it. It may add to `metrics`, and call `run.stop()`."""
+
+    def on_save(self, run: "Trainer", checkpoint: Path) -> None:
+        """A checkpoint is whole on disk."""
+
+    def on_end(self, run: "Trainer", status: str) -> None:
+        """The launch has ended well. If `status` is `finished`, `final/` is written."""
+
+    def close(self) -> None:
+        """The last call after `on_start`, however the launch ends."""
+
+    def state_dict(self) -> Any:
+        """JSON values. The first rank's are saved in checkpoints, and given to `load_state_dict` before `on_start`."""
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+def by_name(callbacks: list[Callback]) -> dict[str, Callback]:
+    """Names for their saved state, which do not change when callbacks of other classes come or go."""
+    named: dict[str, Callback] = {}
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        kind = type(callback).__name__
+        named[f"{kind}.{seen[kind]}"] = callback
+        seen[kind] += 1
+    return named

@@ -3,32 +3,34 @@
 import time
 from collections import deque
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from m4.training.callbacks import Callback
+from m4.training.trainer import Trainer
+
 SECONDS_BETWEEN_LINES = 10
 
 
-class Display:
-    def __init__(self, step: int, steps: int) -> None:
-        self._steps = steps
+class Display(Callback):
+    """For the first rank."""
+
+    def on_start(self, run: Trainer) -> None:
+        self._steps = run.settings.train.steps
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._last_line = -float("inf")
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
-        self._task = self._bar.add_task("", total=steps, completed=step)
-
-    def __enter__(self) -> Self:
+        self._task = self._bar.add_task("", total=self._steps, completed=run.step)
         self._bar.start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._bar.stop()
 
-    def show(self, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
         step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
         speed = sum(line["tokens"] for line in self._recent) / seconds

@@ -2,13 +2,12 @@
 
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState, tracking
-
 from m4.errors import extra
+from m4.training.callbacks import Callback
 from m4.training.config.settings import RunSettings
+from m4.training.trainer import Trainer
 
 
 def check_trackers(run: RunSettings) -> None:
@@ -16,33 +15,37 @@ def check_trackers(run: RunSettings) -> None:
         extra(name, "trackers")
 
 
-class Trackers:
+class Trackers(Callback):
     """For the first rank."""
 
-    def __init__(self, run: RunSettings, step: int) -> None:
-        folder, self._trackers = Path(run.train.output_dir), []
-        if run.train.trackers:
-            PartialState()
-        if "tensorboard" in run.train.trackers:
-            self._trackers.append(tracking.TensorBoardTracker("tensorboard", folder, purge_step=step + 1))
-        if "wandb" in run.train.trackers:
+    def on_start(self, run: Trainer) -> None:
+        from accelerate import PartialState, tracking
+
+        PartialState()
+        settings, folder, self._trackers = run.settings.train, run.folder, []
+        if "tensorboard" in settings.trackers:
+            self._trackers.append(tracking.TensorBoardTracker("tensorboard", folder, purge_step=run.step + 1))
+        if "wandb" in settings.trackers:
             # Kept, so that a resumed run continues its curves.
             saved = folder / ".wandb_id"
             if not saved.exists():
                 saved.write_text(uuid.uuid4().hex[:12])
             options = {"name": folder.name, "dir": folder, "id": saved.read_text(), "resume": "allow"}
-            config = {section: run.resolved()[section] for section in ("model", "data", "train")}
-            self._trackers.append(tracking.WandBTracker(run.train.tracker_project, config=config, **options))
+            config = {section: run.settings.resolved()[section] for section in ("model", "data", "train")}
+            self._trackers.append(tracking.WandBTracker(settings.tracker_project, config=config, **options))
         for tracker in self._trackers:
             tracker.start()
 
-    def log(self, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         for tracker in self._trackers:
             tracker.log(dict(_numbers(metrics, "")), step=metrics["step"])
 
+    def on_end(self, run: Trainer, status: str) -> None:
+        self.close()
+
     def close(self) -> None:
-        for tracker in self._trackers:
-            tracker.finish()
+        while self._trackers:
+            self._trackers.pop().finish()
 
 
 def _numbers(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 
 from m4.data.blind import swap_pictures
-from m4.data.collate import Collator
 from m4.data.dataset import Dataset, Skip
 from m4.data.document import Document
 from m4.data.lane import describe_skips
@@ -19,15 +19,15 @@ from m4.data.loader import sample_records
 from m4.data.order import Address
 from m4.data.packing import Packer, Piece, Row
 from m4.data.settings import source_names
+from m4.data.tally import Tally
 from m4.distributed import ranks
+from m4.distributed.devices import send
 from m4.errors import UsageError, first_line
-from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
-from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.images import thumbnail
-from m4.training.config.settings import RunSettings
-from m4.training.engines import Engine
-from m4.training.tally import Tally, losses_by_source, over_ranks
+from m4.training.callbacks import Callback
+from m4.training.callbacks.log import RunLog
+from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +37,27 @@ SAMPLE_TOKENS = 24
 
 
 @dataclass
-class Validator:
-    run: RunSettings
-    model: VLOOMForCausalLM
-    engine: Engine
-    device: torch.device
-    collate: Collator
+class Validator(Callback):
     datasets: list[Dataset]
+    # The first rank's.
+    log: RunLog | None
+
+    def on_start(self, run: Trainer) -> None:
+        self.run, self.data = run, run.settings.data
+        self.collate = run.family.collator(self.data.validation)
+
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
+        if not run.is_last_step and not run.is_due(run.settings.train.validate_every or run.settings.train.save_every):
+            return
+        run.model.eval()
+        # These few calls are not worth compiling for, and with a cache each layer would be compiled apart.
+        with torch.compiler.set_stance("force_eager") if run.settings.train.compile else nullcontext():
+            (found, skips), samples = self.validate(), self.samples()
+        run.model.train()
+        metrics |= found
+        if self.log:
+            self.log.add_skips(run.step, skips)
+            self.log.add_samples(run.step, samples)
 
     def validate(self) -> tuple[dict[str, Any], list[Skip]]:
         """The same documents every time, however many ranks share them."""
@@ -64,13 +78,15 @@ class Validator:
 
     def samples(self) -> list[dict[str, str]]:
         """Every rank makes the same ones, since under ZeRO-3 they must all run."""
-        predictor, shown = Predictor(self.model, self.collate.encoder, self.device), []
+        shown = []
         short = (sample for _, _, sample in self._held_out[0] if len(sample.question.pictures) == 1)
-        for sample in islice((s for s in short if len(s.question.text) < 500), self.run.train.validation_samples):
+        for sample in islice(
+            (s for s in short if len(s.question.text) < 500), self.run.settings.train.validation_samples
+        ):
             try:
                 picture = thumbnail(sample.question.pictures[0].load())
-                with self.engine.autocast():
-                    (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
+                with self.run.engine.autocast():
+                    answer = self.run.family.answer(with_examples([], sample, None), SAMPLE_TOKENS, self.run.device)
             except UsageError:
                 # The validation loss has named it.
                 continue
@@ -83,11 +99,11 @@ class Validator:
     def _held_out(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
         found, skips = [], []
         for source, dataset in enumerate(self.datasets):
-            for address in sample_records(dataset, self.run.data.validation_documents):
+            for address in sample_records(dataset, self.data.validation_documents):
                 shard = dataset.shard(address.shard)
                 try:
                     document = shard.read(address.record)
-                    document.check(self.run.data.max_pictures)
+                    document.check(self.data.max_pictures)
                     found.append((source, address, Sample(shard.origin(address.record), document)))
                 except UsageError as error:
                     skips.append(Skip(shard.origin(address.record), first_line(error)))
@@ -106,13 +122,13 @@ class Validator:
             yield row
 
     def _loss(self, documents: list[Document]) -> tuple[dict[str, Any], Tally]:
-        rows, count = self._rows(documents), len(self.datasets)
-        tally, losses = Tally.of([], count), np.zeros(count)
+        rows, run = self._rows(documents), self.run
+        tally, losses = Tally.empty(len(self.datasets)), np.zeros(len(self.datasets))
         # A rank that has run out goes on with empty batches: under ZeRO-3 the others need its shards.
-        while any(ranks.gather(bool(mine := list(islice(rows, self.run.train.micro_batch_size))))):
-            batch = self.collate([row for row in mine if row.segments])
-            output = self.engine.forward(**batch.on(self.device))
-            losses += losses_by_source(output.token_losses, batch.sources, count).cpu().numpy()
-            tally += Tally.of(mine, count)
-        tally = over_ranks(tally)
-        return tally.report(np.sum(ranks.gather(losses), axis=0), source_names(self.collate.sources)), tally
+        while ranks.highest([len(mine := list(islice(rows, run.settings.train.micro_batch_size)))])[0]:
+            batch = send(self.collate(mine), run.device)
+            found = run.engine.evaluate(partial(run.family.loss, batch=batch, learned_tokens=1))
+            losses += batch.losses_by_source(found.by_token).cpu().numpy()
+            tally += batch.tally
+        tally = tally.over_ranks()
+        return tally.report(ranks.summed(losses), source_names(self.data.validation)), tally

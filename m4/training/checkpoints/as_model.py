@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 from m4 import files
 from m4.hub.models import TRAINING_FILE, public_name
+from m4.models.idefics.reading import foreign_format, imported_weights
+from m4.models.loading.sources import Source
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE, WeightFiles, load_weights
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
@@ -51,6 +53,15 @@ def load_model(source: str | Path, **options: Any) -> VLOOMForCausalLM:
         if checkpoint
         else VLOOMForCausalLM.from_pretrained(source, **options)
     )
+
+
+def weights_at(source: str) -> WeightFiles:
+    """The weights that `load_model` reads."""
+    if checkpoint := find_checkpoint(source):
+        return checkpoint.weights()
+    saved = Source(source)
+    foreign = foreign_format(saved)
+    return imported_weights(saved, foreign) if foreign else WeightFiles.at(saved)
 
 
 def load_for_inference(source: str | Path, max_tiles: int | None = None) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:

@@ -3,21 +3,23 @@
 import json
 import logging
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor, nn
 
 from m4 import files
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
-from m4.models.vloom import VLOOMForCausalLM
-from m4.processing.processor import VLOOMProcessor
 from m4.training import adapters
 from m4.training.checkpoints import tensor_store
 from m4.training.checkpoints.tensor_store import Damaged, Store
 from m4.training.engines import STATE_KINDS, Engine
-from m4.training.optimizer import trainable
+from m4.training.optimizer import set_updates, trainable
+from m4.training.precision import Originals, unrounded
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,8 @@ class Checkpoint:
     # What a run must agree on to resume from here.
     identity: dict[str, Any]
     adapters: dict[str, dict[str, Any]]
+    # The state of each callback that has one.
+    callbacks: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -64,7 +68,8 @@ class Checkpoint:
             raise UsageError(f"{folder} needs its run's frozen weights, but {error}") from error
         if frozen.identity != state["frozen"]:
             raise UsageError(f"{frozen_folder} holds the frozen weights of another run than {folder}'s.")
-        return cls(store, frozen, Progress(**state["progress"]), state["identity"], state["adapters"])
+        progress = Progress(**state["progress"])
+        return cls(store, frozen, progress, state["identity"], state["adapters"], state.get("callbacks", {}))
 
     def weights(self, *, merge_adapters: bool = True) -> WeightFiles:
         """All of the model's, frozen and trained."""
@@ -73,9 +78,12 @@ class Checkpoint:
         weights = WeightFiles(str(self.store.folder), both)
         return adapters.merged(weights, self.adapters) if merge_adapters else weights
 
-    def restore(self, engine: Engine) -> None:
-        tensors = {kind: self.store.tensors(kind) for kind in STATE_KINDS}
-        engine.restore(lambda name, kind: tensors[kind].read(name), self.progress.updates)
+    def restore(self, model: nn.Module, engine: Engine) -> None:
+        set_updates(engine.optimizer, self.progress.updates)
+        for kind in STATE_KINDS:
+            tensors = self.store.tensors(kind)
+            for name, parameter in trainable(model).items():
+                engine.write(parameter, kind, tensors.read(name))
 
 
 def list_checkpoints(run_folder: Path) -> dict[int, Path]:
@@ -101,39 +109,40 @@ def newest_checkpoint(run_folder: Path) -> Checkpoint | None:
     return None
 
 
-def save_frozen(run_folder: Path, model: VLOOMForCausalLM, processor: VLOOMProcessor) -> Store:
-    """The config, the processor, and every weight that does not train."""
+def save_frozen(
+    run_folder: Path, model: nn.Module, describe: Callable[[Path], None], originals: Originals | None
+) -> None:
+    """The files that describe the model, and every weight that does not train, as it came.
 
-    def describe(folder: Path) -> None:
-        model.config.architectures = [type(model).__name__]
-        for part in (model.config, model.generation_config, processor):
-            part.save_pretrained(folder)
-
+    `originals` are for a model that was rounded to bf16.
+    """
     first_names = {id(weight): name for name, weight in reversed(model.state_dict(keep_vars=True).items())}
     fixed = {
-        name: weight
+        adapters.plain_name(name): weight
         for name, weight in model.state_dict(keep_vars=True).items()
         if not weight.requires_grad and first_names[id(weight)] == name
     }
+
+    def values() -> Iterator[tuple[str, Tensor]]:
+        left = dict(fixed)
+        for name, value in unrounded(fixed, originals) if originals else ():
+            if left.pop(name, None) is not None:
+                yield name, value
+        yield from ((name, zero.read(weight)) for name, weight in left.items())
+
     with tensor_store.writing(run_folder / "frozen") as writer:
         writer.add_files(describe)
-        writer.add_tensors(
-            "weights", ((adapters.plain_name(name), zero.read(weight)) for name, weight in fixed.items())
-        )
-    return Store.open(run_folder / "frozen")
+        writer.add_tensors("weights", values())
 
 
 def save_checkpoint(
-    run_folder: Path, model: VLOOMForCausalLM, engine: Engine, progress: Progress, identity: dict[str, Any], keep: int
+    run_folder: Path, model: nn.Module, engine: Engine, progress: Progress, notes: dict[str, Any], keep: int
 ) -> None:
+    """`notes` are the run's `identity` and its `callbacks`' state. Those and `progress` are the first rank's."""
+
     def describe(folder: Path) -> None:
         frozen = Store.open(run_folder / "frozen").identity
-        state = {
-            "frozen": frozen,
-            "identity": identity,
-            "adapters": adapters.merge_recipe(model),
-            "progress": asdict(progress),
-        }
+        state = {"frozen": frozen, "adapters": adapters.merge_recipe(model), "progress": asdict(progress), **notes}
         (folder / STATE_FILE).write_text(json.dumps(state))
 
     def prune() -> None:

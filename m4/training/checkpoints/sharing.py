@@ -2,34 +2,18 @@
 
 import hashlib
 import json
-import logging
-import os
-import queue
-import shutil
-import threading
-import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import yaml
 
-from m4.errors import first_line
 from m4.hub import download
-from m4.hub.client import HubUnavailable
 from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
 from m4.training.checkpoints.as_model import find_checkpoint, training_summary
 from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints
 from m4.training.checkpoints.tensor_store import MANIFEST
-from m4.training.config.settings import HubSettings
 from m4.training.logs import METRICS_FILE, read_lines
-
-logger = logging.getLogger(__name__)
-
-SECONDS_BEFORE_RETRY = (2, 15, 60)
-MOST_WAITING = 2
 
 
 def push(source: Path, destination: Destination, tag: str | None = None) -> str:
@@ -81,59 +65,3 @@ def pull(repo: str, out: Path, revision: str | None = None) -> str:
             (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
 
     return download.pull(repo, out, revision, finish)
-
-
-class BackgroundPusher:
-    """For the first rank. Whatever the hub does, training only gets warnings."""
-
-    def __init__(self, settings: HubSettings, run_folder: Path) -> None:
-        self._settings, self._folder = settings, run_folder
-        self._destination = Destination(str(settings.repo), settings.private)
-        self._jobs: queue.Queue[tuple[str, Callable[[], object], Path | None] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        shutil.rmtree(run_folder / ".pushing", ignore_errors=True)
-
-    def checkpoint_saved(self, checkpoint: Path, step: int, *, last: bool) -> None:
-        if not last and step % (self._settings.every or 1):
-            return
-        if not last and self._jobs.qsize() >= MOST_WAITING:
-            logger.warning("Not pushing step %d: earlier pushes are still under way.", step)
-            return
-        # Hard links keep the files while older checkpoints are deleted.
-        kept = self._folder / ".pushing" / checkpoint.name
-        try:
-            shutil.copytree(checkpoint, kept, copy_function=os.link)
-        except OSError:
-            self._add(f"step {step}", partial(push_checkpoint, checkpoint, self._folder, self._destination), None)
-        else:
-            self._add(f"step {step}", partial(push_checkpoint, kept, self._folder, self._destination), kept)
-
-    def model_saved(self, folder: Path) -> None:
-        self._add("the model", partial(push_model, folder, self._destination, tag="final"), None)
-
-    def wait(self, seconds: float | None) -> None:
-        if self._thread.is_alive():
-            self._jobs.put(None)
-            self._thread.join(seconds)
-        if self._thread.is_alive():
-            logger.warning("Leaving a push unfinished. `vloom push` can send the checkpoint later.")
-
-    def _add(self, what: str, job: Callable[[], object], scratch: Path | None) -> None:
-        self._jobs.put((what, job, scratch))
-        if not self._thread.is_alive():
-            self._thread.start()
-
-    def _work(self) -> None:
-        while entry := self._jobs.get():
-            what, job, scratch = entry
-            for pause in (*SECONDS_BEFORE_RETRY, None):
-                try:
-                    job()
-                    break
-                except Exception as error:
-                    if pause is None or not isinstance(error, HubUnavailable):
-                        logger.warning("Could not push %s: %s", what, first_line(error))
-                        break
-                    time.sleep(pause)
-            if scratch:
-                shutil.rmtree(scratch, ignore_errors=True)

@@ -9,8 +9,9 @@ from m4.models.loss import LOGITS_PER_CHUNK
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.config.settings import RunSettings
 from m4.training.engines.zero_config import buffer_sizes
-from m4.training.optimizer import part_of
-from m4.training.start import dtype_for, weightless_model
+from m4.training.families.composed import part_of
+from m4.training.families.start import weightless_model
+from m4.training.precision import dtype_for
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,14 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
     parameters: Counter[str] = Counter()
     trainable: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
-        parameters[part_of(model, name, parameter)] += parameter.numel()
-        trainable[part_of(model, name, parameter)] += parameter.numel() * parameter.requires_grad
+        parameters[part_of(model, name)] += parameter.numel()
+        trainable[part_of(model, name)] += parameter.numel() * parameter.requires_grad
     total, trained = parameters.total(), trainable.total()
     largest = max(sum(weight.numel() for weight in module.parameters(recurse=False)) for module in model.modules())
     activations = _activations(model, run, width, "cuda" if on_gpu else "cpu")
 
-    # Without ZeRO, trained weights are held in fp32 only, and DDP keeps a second copy of the gradients.
-    memory = [
-        Memory((total - trained) * width + trained * 4, trained * (8 if devices > 1 else 4), trained * 8, activations)
-    ]
+    # Without ZeRO, trained weights are held in fp32 only.
+    memory = [Memory((total - trained) * width + trained * 4, trained * 4, trained * 8, activations)]
     buffers = buffer_sizes(total, trained)
     for stage in (1, 2, 3):
         weights = total * width
@@ -65,7 +64,7 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
             # The module that runs is whole, and so are those fetched ahead.
             whole = largest + buffers["stage3_max_live_parameters"]
             weights = (0 if run.train.offload_parameters else weights // devices) + whole * width
-        gradients = trained * width // (devices if stage > 1 else 1) + buffers["reduce_bucket_size"] * width
+        gradients = trained * 4 // (devices if stage > 1 else 1) + buffers["reduce_bucket_size"] * 4
         # An fp32 copy, two moments and, during the update, an fp32 gradient.
         optimizer = 0 if run.train.offload_optimizer else trained * 16 // devices
         memory.append(Memory(weights, gradients, optimizer, activations))

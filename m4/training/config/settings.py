@@ -61,9 +61,9 @@ class TrainSettings(Settings):
     """Recompute each layer's activations in the backward pass."""
 
     attn_implementation: str | None = None
-    """Of the language model, as in `flash_attention_2` or `flex_attention`. Default: SDPA, a document at a time."""
+    """Of the language model, as in `flash_attention_2` or `flex_attention`. Default: attention by document."""
     compile: bool = False
-    """Run the language model's norms and MLPs through `torch.compile`. Not under ZeRO-3."""
+    """Run the decoder layers and the cross-attention blocks through `torch.compile`. Not under ZeRO-3."""
     feature_cache: Location | None = None
     """A folder in which to keep a frozen encoder's outputs, for later epochs and runs."""
     feature_cache_gb: PositiveFloat = 50

@@ -1,10 +1,11 @@
-"""What runs a model and its optimiser: accelerate, or DeepSpeed."""
+"""What wraps a model, runs backward and steps the optimiser: torch's DDP, or DeepSpeed."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from m4.training.optimizer import MOMENTS
 
@@ -12,26 +13,39 @@ from m4.training.optimizer import MOMENTS
 STATE_KINDS = ("weights", *MOMENTS)
 
 
+class Losses(NamedTuple):
+    # What is minimised.
+    objective: Tensor
+    # Each label's cross-entropy, in the shape of the batch's tokens.
+    by_token: Tensor
+
+
+# Is given the model as the engine has wrapped it.
+LossOf = Callable[[nn.Module], Losses]
+
+
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """Every rank makes the same calls in the same order. Gradients are summed in fp32."""
+
+    optimizer: Optimizer
 
     def autocast(self) -> AbstractContextManager[Any]:
         """For calling the model, or a part of it, directly."""
 
-    def forward(self, **inputs: Any) -> Any:
+    def evaluate(self, loss_of: LossOf) -> Losses:
         """Run the model without gradients."""
 
-    def accumulate(self, inputs: dict[str, Any], last: bool) -> Any:
-        """Run the model and add its loss's gradient to the step's. Gradients are summed over ranks."""
+    def accumulate(self, loss_of: LossOf, last: bool) -> Losses:
+        """Run the model and add its objective's gradient to the step's. Gradients are summed over ranks."""
 
-    def update(self, lr_factor: float) -> float | None:
-        """Finish the step and return the gradient's norm; if that is not finite, change nothing and return None."""
+    def update(self, lr_factor: float) -> Tensor:
+        """Finish the step and return the gradient's norm, on the device. If that is not finite, nothing changes."""
 
     def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
         """One of `STATE_KINDS`, whole and in fp32."""
 
-    def restore(self, read: Callable[[str, str], Tensor], updates: int) -> None:
-        """Set the moments and fp32 weights from `read(name, kind)`. The model holds those weights already."""
+    def write(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        """The reverse of `read`. Of weights, the model must hold these values already, rounded to its dtype."""
 
 
 def guarded(loss: Tensor) -> Tensor:

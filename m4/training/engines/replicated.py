@@ -1,80 +1,81 @@
-"""One device, or a whole copy of the model on each of several, through accelerate."""
+"""One device, or a whole copy of the model on each of several."""
 
-from collections.abc import Callable
+import os
 from contextlib import nullcontext
-from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from m4.compat.torch import BatchNorm, step_unless
 from m4.distributed import ranks
 from m4.errors import UsageError
-from m4.models.vloom import VLOOMForCausalLM
-from m4.training.config.settings import TrainSettings
-from m4.training.engines import guarded
-from m4.training.optimizer import MOMENTS, create_moments, make_optimizer, trainable
+from m4.training.engines import Losses, LossOf, guarded
+from m4.training.optimizer import create_moments, set_rates, trainable
 
 
 class ReplicatedEngine:
     def __init__(
-        self, model: VLOOMForCausalLM, settings: TrainSettings, device: torch.device, dtype: torch.dtype
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        # An earlier run in this process would fix the device.
-        AcceleratorState._reset_state(reset_partial_state=True)
-        self.accelerator = Accelerator(
-            cpu=device.type == "cpu",
-            mixed_precision="no",
-            # An encoder's pooler gets no gradient, nor may an expert.
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
-        )
-        if self.accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+        if any(os.environ.get(f"ACCELERATE_USE_{plugin}") == "true" for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM")):
             raise UsageError("Launch without accelerate's DeepSpeed or FSDP plugin, and set train.zero_stage instead.")
-        self.settings, self.device, self.dtype = settings, device, dtype
-        self.parameters = trainable(model)
-        for parameter in self.parameters.values():
+        self.optimizer, self.max_grad_norm, self.device, self.dtype = optimizer, max_grad_norm, device, dtype
+        self.model, self.parameters = model.to(device), list(trainable(model).values())
+        for parameter in self.parameters:
             parameter.data = parameter.data.float()
-        self.model = self.accelerator.prepare_model(model.to(device))
-        if self.accelerator.num_processes != ranks.world_size():
-            raise UsageError("accelerate does not see the other ranks. Launch with torchrun, deepspeed or srun.")
-        self.optimizer = make_optimizer(model, settings)
-        create_moments(self.optimizer, list(self.parameters.values()), updates=0)
+        for module in model.modules():
+            # Its statistics must have the dtype of its weight.
+            if isinstance(module, BatchNorm) and trainable(module):
+                module.float()
+        create_moments(optimizer, self.parameters)
 
-    def forward(self, **inputs: Any) -> Any:
+    def replicate(self, trial: LossOf) -> None:
+        """Join the other ranks. Searching for unused parameters costs time in every step, so a trial decides."""
+        with self.autocast():
+            objective = trial(self.model).objective
+        objective.backward()
+        # An encoder's pooler gets no gradient, nor may an expert.
+        unused = any(ranks.gather(any(parameter.grad is None for parameter in self.parameters)))
+        self.optimizer.zero_grad()
+        self.model = DistributedDataParallel(
+            self.model, broadcast_buffers=False, find_unused_parameters=unused, gradient_as_bucket_view=True
+        )
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def evaluate(self, loss_of: LossOf) -> Losses:
         with torch.no_grad(), self.autocast():
-            return self.model(**inputs)
+            return loss_of(self.model)
 
-    def accumulate(self, inputs: dict[str, Any], last: bool) -> Any:
-        with nullcontext() if last else self.accelerator.no_sync(self.model):
+    def accumulate(self, loss_of: LossOf, last: bool) -> Losses:
+        with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not last else nullcontext():
             with self.autocast():
-                output = self.model(**inputs)
+                losses = loss_of(self.model)
             # DDP averages over ranks.
-            (guarded(output.loss) * ranks.world_size()).backward()
-        return output
+            (guarded(losses.objective) * ranks.world_size()).backward()
+        return losses
 
-    def update(self, lr_factor: float) -> float | None:
-        for parameter in self.parameters.values():
+    def update(self, lr_factor: float) -> Tensor:
+        for parameter in self.parameters:
             # Under ZeRO an unused parameter gets zeros, and so momentum and decay. The same here.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm or float("inf"))
-        finite = bool(norm.isfinite())
-        if finite:
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * lr_factor
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return float(norm) if finite else None
+        norm = nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm or float("inf"))
+        set_rates(self.optimizer, lr_factor)
+        step_unless(self.optimizer, ~norm.isfinite())
+        # DDP's gradients lie in its buckets. Dropped, they would come back as a second copy.
+        self.optimizer.zero_grad(set_to_none=not isinstance(self.model, DistributedDataParallel))
+        return norm
 
     def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
         return parameter.detach() if kind == "weights" else self.optimizer.state[parameter][kind]
 
-    def restore(self, read: Callable[[str, str], Tensor], updates: int) -> None:
-        for name, parameter in self.parameters.items():
-            self.optimizer.state[parameter]["step"].fill_(updates)
-            for kind in ("weights", *MOMENTS):
-                self.read(parameter, kind).copy_(read(name, kind))
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def write(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        self.read(parameter, kind).copy_(value)

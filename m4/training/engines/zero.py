@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -14,12 +14,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from m4.compat.deepspeed import link_optimizer_state, skip_shared_memory_op
 from m4.distributed import ranks, zero
+from m4.distributed.devices import send
 from m4.errors import extra
-from m4.models.vloom import VLOOMForCausalLM
-from m4.training.config.settings import TrainSettings
-from m4.training.engines import STATE_KINDS, guarded
+from m4.training.engines import Losses, LossOf, guarded
 from m4.training.engines.zero_config import buffer_sizes
-from m4.training.optimizer import create_moments, make_optimizer, trainable
+from m4.training.optimizer import create_moments, set_rates, trainable
 
 
 @contextmanager
@@ -39,40 +38,43 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
 
 
 class ZeroEngine:
-    def __init__(self, model: VLOOMForCausalLM, settings: TrainSettings, config: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         import deepspeed
 
-        self.parameters, self.stage = trainable(model), settings.zero_stage
+        self.optimizer, self.stage = optimizer, config["zero_optimization"]["stage"]
         self.accumulation = config["gradient_accumulation_steps"]
-        sizes = buffer_sizes(zero.full_size(model.parameters()), zero.full_size(self.parameters.values()))
+        sizes = buffer_sizes(zero.full_size(model.parameters()), zero.full_size(trainable(model).values()))
         config = deepcopy(config)
         config["zero_optimization"] = sizes | config["zero_optimization"]
-        self.optimizer = make_optimizer(model, settings)
         self.engine, self.sharder, _, _ = deepspeed.initialize(
-            model=model, optimizer=self.optimizer, config=config, dist_init_required=False
+            model=model, optimizer=optimizer, config=config, dist_init_required=False
         )
-        self._create_moments(updates=0)
+        if self.stage == 3:
+            create_moments(optimizer, self.sharder.fp32_partitioned_groups_flat)
+        else:
+            create_moments(optimizer, [group["params"][0] for group in optimizer.param_groups])
+            link_optimizer_state(self.sharder)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def forward(self, **inputs: Any) -> Any:
+    def evaluate(self, loss_of: LossOf) -> Losses:
         with torch.no_grad():
-            return self.engine(**inputs)
+            return loss_of(self.engine)
 
-    def accumulate(self, inputs: dict[str, Any], last: bool) -> Any:
-        output = self.engine(**inputs)
+    def accumulate(self, loss_of: LossOf, last: bool) -> Losses:
+        losses = loss_of(self.engine)
         # DeepSpeed averages over ranks and micro-batches.
-        self.engine.backward(guarded(output.loss) * ranks.world_size() * self.accumulation)
+        self.engine.backward(guarded(losses.objective) * ranks.world_size() * self.accumulation)
         if not last:
             self.engine.step()
-        return output
+        return losses
 
-    def update(self, lr_factor: float) -> float | None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * lr_factor
+    def update(self, lr_factor: float) -> Tensor:
+        set_rates(self.optimizer, lr_factor)
         self.engine.step()
-        return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else None
+        norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.nan
+        return send(torch.as_tensor(norm), self.engine.device)
 
     def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
         from deepspeed import utils
@@ -81,14 +83,8 @@ class ZeroEngine:
             return utils.safe_get_full_fp32_param(parameter)
         return utils.safe_get_full_optimizer_state(parameter, kind)
 
-    def restore(self, read: Callable[[str, str], Tensor], updates: int) -> None:
-        for state in self.optimizer.state.values():
-            state["step"].fill_(updates)
-        for name, parameter in self.parameters.items():
-            for kind in STATE_KINDS:
-                self._write(parameter, read(name, kind), None if kind == "weights" else kind)
-
-    def _write(self, parameter: Any, value: Tensor, moment: str | None) -> None:
+    def write(self, parameter: Any, kind: str, value: Tensor) -> None:
+        value, moment = value.float(), None if kind == "weights" else kind
         if self.stage < 3:
             parameter.set_full_hp_param(value, moment)
             return
@@ -97,10 +93,3 @@ class ZeroEngine:
         index = torch.distributed.get_rank(parameter.ds_process_group)
         mine = value.flatten()[index * size : (index + 1) * size]
         self.sharder.set_local_hp_param(F.pad(mine, (0, size - len(mine))), parameter, moment)
-
-    def _create_moments(self, updates: int) -> None:
-        if self.stage == 3:
-            create_moments(self.optimizer, self.sharder.fp32_partitioned_groups_flat, updates)
-        else:
-            create_moments(self.optimizer, [group["params"][0] for group in self.optimizer.param_groups], updates)
-            link_optimizer_state(self.sharder)

@@ -1,27 +1,25 @@
-"""The model that a run starts with."""
+"""The composed model that a run starts with."""
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from m4.errors import UsageError
+from m4.models import vision
 from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
+from m4.models.loading.sources import located
+from m4.models.loading.weights import WeightFiles, converted
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training.adapters import add_lora
-from m4.training.checkpoints.as_model import description_of, load_model
+from m4.training.adapters import add_lora, plain_name
+from m4.training.checkpoints.as_model import description_of, load_model, weights_at
 from m4.training.config.settings import RunSettings
 
 _CHANGEABLE = ("freeze_", "max_tiles_per_side")
 _VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")
-
-
-def dtype_for(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if has_bf16 else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def loading_options(run: RunSettings, dtype: torch.dtype) -> dict[str, Any]:
@@ -71,3 +69,31 @@ def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[VLOOMForCausalLM,
         add_tokens(processor.tokenizer, (), run.model.added_tokens)
         smart_tokenizer_and_embedding_resize(processor.tokenizer, model, run.model.resize_token_embeddings_multiple)
     return model, processor
+
+
+def original_weights(
+    model: VLOOMForCausalLM, pretrained: str | None, names: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Read some of `first_model`'s weights again, in the dtype that their files have."""
+    config, weights = model.config, {plain_name(name): weight for name, weight in model.state_dict().items()}
+    wanted = {name: weight for name, weight in weights.items() if name in names}
+    if pretrained is not None:
+        yield from converted(model, weights_at(pretrained), wanted)
+        return
+
+    def inside(part: str) -> dict[str, Tensor]:
+        return {name.removeprefix(part): weight for name, weight in wanted.items() if name.startswith(part)}
+
+    if config.language_model_name:
+        files = WeightFiles.at(located(config.language_model_name, config.language_model_params, {})[0])
+        for name, value in converted(model.language_model, files, inside("language_model."), ("language_model",)):
+            yield f"language_model.{name}", value
+    if config.vision_model_name and (asked := inside("vision_model.")):
+        encoder = vision.load_encoder(
+            config.vision_model_name, config.vision_model_params, config.image_size, torch.float32, {}
+        )
+        # The libraries give an encoder in fp32 whatever its files hold. If rounding loses nothing, those were no wider.
+        if not all(torch.equal(weight, weight.to(config.dtype).float()) for weight in encoder.parameters()):
+            yield from (
+                (f"vision_model.{name}", value) for name, value in encoder.state_dict().items() if name in asked
+            )

@@ -8,15 +8,14 @@ from types import FrameType
 from typing import Any, Self
 
 from m4 import files
+from m4.distributed import ranks
+from m4.training.callbacks import Callback
+from m4.training.status import INTERRUPTED, STATUS_FILE, STOP_FILE, STOPPED
+from m4.training.trainer import Trainer
 
-STOP_FILE = "STOP"
-# Why the last launch ended, for job scripts: a launcher's exit status says too little.
-STATUS_FILE = "status"
-FINISHED, STOPPED, INTERRUPTED = "finished", "stopped", "interrupted"
 
-
-class StopRequests:
-    """`stopped` is a person's wish. `interrupted` means that the run should be started again."""
+class StopRequests(Callback):
+    """Entered before the model loads, so that a signal during that is kept for the first step."""
 
     def __init__(self, folder: Path, max_minutes: float | None) -> None:
         self._folder = folder
@@ -34,8 +33,16 @@ class StopRequests:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def pending(self, look_for_file: bool) -> str | None:
-        if look_for_file and (self._folder / STOP_FILE).exists():
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
+        if status := self._pending():
+            run.stop(status)
+
+    def on_end(self, run: Trainer, status: str) -> None:
+        if ranks.is_main():
+            self.record(status)
+
+    def _pending(self) -> str | None:
+        if ranks.is_main() and (self._folder / STOP_FILE).exists():
             return INTERRUPTED if (self._folder / STOP_FILE).read_bytes().strip() == b"interrupted" else STOPPED
         if self._deadline is not None and time.monotonic() > self._deadline:
             return INTERRUPTED

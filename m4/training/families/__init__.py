@@ -1,0 +1,53 @@
+"""All that the trainer knows about a kind of model."""
+
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from m4.data.collate import Batch, Collator
+from m4.data.document import Document
+from m4.data.settings import SourceSettings
+from m4.data.tally import Tally
+from m4.training.callbacks import Callback
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.config.settings import RunSettings
+from m4.training.engines import Losses
+
+
+class Family(Protocol):
+    """A run's model, with whatever encodes documents for it."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    def collator(self, sources: list[SourceSettings]) -> Collator:
+        """It encodes documents and collates rows, in the loader's workers."""
+
+    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
+        """Call the engine's `wrapped` model on a batch on the device. The objective is a sum over `learned_tokens`."""
+
+    def answer(self, prompt: Document, max_new_tokens: int, device: torch.device) -> str: ...
+
+    def part_of(self, name: str) -> str:
+        """Whose rate a parameter has: `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
+
+    def blocks(self) -> list[nn.Module]:
+        """What `train.compile` compiles."""
+
+    def flops(self, tally: Tally) -> float:
+        """What this rank's step has cost."""
+
+    def callbacks(self) -> list[Callback]: ...
+
+    def describe(self, folder: Path) -> None:
+        """Write the files that make a model's folder of its weights."""
+
+    def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Those of these weights that a new run read from files, as they are there."""
+
+
+# Builds a new run's model in a dtype or, given a checkpoint, the model that it holds.
+FamilyBuilder = Callable[[RunSettings, torch.dtype, Checkpoint | None], Family]
