@@ -32,3 +32,11 @@ def step_unless(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
 
 def stop_workers(loader_iterator: Any) -> None:
     loader_iterator._shutdown_workers()
+
+
+def compile_for_any_length(function: Any) -> Any:
+    from torch.fx.experimental import _config
+
+    # Or two sizes that happen to be equal in the first call are taken to be so in all, until one proves otherwise.
+    _config.use_duck_shape = False
+    return torch.compile(function, dynamic=True)

@@ -130,9 +130,9 @@ def _engine(
     run: RunSettings, family: Family, device: torch.device, dtype: torch.dtype, zero_config: dict[str, Any] | None
 ) -> Engine:
     model = family.model.train()
+    optimizer = make_optimizer(model, family.part_of, run.train)
     if zero_config:
-        return ZeroEngine(model, make_optimizer(model, family.part_of, run.train), zero_config)
-    optimizer = make_optimizer(model.to(device), family.part_of, run.train)
+        return ZeroEngine(model, optimizer, zero_config)
     engine = ReplicatedEngine(model, optimizer, run.train.max_grad_norm, device, dtype)
     if ranks.world_size() > 1:
         blank = send(family.collator(run.data.train)([]), device)

@@ -1,11 +1,12 @@
 """How fast a device can be, and compiling a model to get nearer to that."""
 
 import time
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import nn
 
+from m4.compat.torch import compile_for_any_length
 from m4.compat.transformers import wrap_forward
 
 
@@ -26,6 +27,6 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def compile_blocks(blocks: list[nn.Module]) -> None:
     """For any length. Blocks of a class share their code, and hooks and activation checkpointing stay outside it."""
-    compiled = {kind: wrap_forward(kind, partial(torch.compile, dynamic=True)) for kind in set(map(type, blocks))}
+    compiled = {kind: wrap_forward(kind, compile_for_any_length) for kind in set(map(type, blocks))}
     for block in blocks:
         block.__class__ = compiled[type(block)]

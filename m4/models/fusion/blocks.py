@@ -93,6 +93,9 @@ class GatedCrossAttention(GradientCheckpointingLayer):
         if view is not None:
             view.blocks_run += 1
             features = view.pictures and view.pictures.features.flatten(0, 1)
+            if features is not None and self.training:
+                # Compiled code would look through a view, and be compiled again for a single picture.
+                features = features.clone()
             if args:
                 args = (self(args[0], features, view), *args[1:])
             else:

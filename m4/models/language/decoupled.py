@@ -30,6 +30,15 @@ class TokenIdError(UsageError, IndexError):
     """An IndexError too, which is what `nn.Embedding` raises."""
 
 
+class _AddedRows(nn.Embedding):
+    """A few rows get a gradient from every picture of a batch, and a CPU would sum those in bf16."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight.dtype != torch.bfloat16 or self.sparse or self.max_norm:
+            return super().forward(input)
+        return F.embedding(input, self.weight.float()).bfloat16()
+
+
 class DecoupledEmbedding(nn.Embedding):
     """Ids below `num_embeddings` are rows of `weight`; those after are rows of `additional_embedding.weight`."""
 
@@ -56,7 +65,7 @@ class DecoupledEmbedding(nn.Embedding):
         """Replace the added rows with `count` new ones."""
         self.num_additional_embeddings = count
         if count:
-            self.additional_embedding = nn.Embedding(
+            self.additional_embedding = _AddedRows(
                 count,
                 self.embedding_dim,
                 max_norm=self.max_norm,

@@ -26,13 +26,14 @@ class ReplicatedEngine:
         if any(os.environ.get(f"ACCELERATE_USE_{plugin}") == "true" for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM")):
             raise UsageError("Launch without accelerate's DeepSpeed or FSDP plugin, and set train.zero_stage instead.")
         self.optimizer, self.max_grad_norm, self.device, self.dtype = optimizer, max_grad_norm, device, dtype
-        self.model, self.parameters = model.to(device), list(trainable(model).values())
+        self.model, self.parameters = model, list(trainable(model).values())
         for parameter in self.parameters:
             parameter.data = parameter.data.float()
         for module in model.modules():
             # Its statistics must have the dtype of its weight.
             if isinstance(module, BatchNorm) and trainable(module):
                 module.float()
+        model.to(device)
         create_moments(optimizer, self.parameters)
 
     def replicate(self, trial: LossOf) -> None:
