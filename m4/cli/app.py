@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from m4.cli import chat, data, evaluate, export, generate, hub, plan, report, submit, train
+from m4.cli import chat, data, evaluate, export, generate, hub, plan, report, selftest, submit, train
 from m4.errors import UsageError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     generate.generate,
     submit.submit,
     plan.plan,
+    selftest.selftest,
     export.export,
     hub.push,
     hub.pull,
