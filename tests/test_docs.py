@@ -8,6 +8,7 @@ import pytest
 import typer.main
 
 from m4.cli.app import app
+from m4.training.config.file import load_run, load_source
 from tests.runs import ROOT
 from tests.tiny import picture
 
@@ -44,8 +45,15 @@ def test_the_commands_parse(line):
     words, command = shlex.split(line, comments=True), typer.main.get_command(app)
     while hasattr(command, "commands"):
         command = command.commands[words.pop(0)]
-    command.make_context("vloom", list(words))
+    given = command.make_context("vloom", list(words)).params
     assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
+    path = str(given.get("config") or given.get("path") or given.get("data"))
+    overrides = given.get("overrides") or given.get("changes") or given.get("settings")
+    if overrides and path.endswith(".yaml"):
+        # The manual's own run.yaml stands for any config.
+        load_run(ROOT / (path if path.startswith("configs/") else "configs/smoke.yaml"), overrides)
+    elif overrides:
+        load_source(path, overrides)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

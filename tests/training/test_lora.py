@@ -24,10 +24,11 @@ def test_adapters_train_resume_and_merge_to_what_peft_computes(backbones, config
     assert column(train(config, tmp_path / "again", LORA, *names, "train.steps=5")) == column(lines)
 
     trained = load_file(next((tmp_path / "run/checkpoints/step-5").glob("weights-*")))
-    for part in ("language_model.*lora_B", "vision_model.*lora_B", "additional", "connector"):
-        assert any(weight.any() for name, weight in trained.items() if all(word in name for word in part.split(".*")))
     unmerged, processor = backbones.compose(family, kind)
     add_lora(unmerged, LoraSettings(rank=2, alpha=6, backbones=["language", "vision"]), seed=0)
+    moved = [name for name, weight in trained.items() if (weight - unmerged.get_parameter(name)).abs().max() > 1e-3]
+    for words in (("language_model", "lora_B"), ("vision_model", "lora_B"), ("additional",), ("connector",)):
+        assert any(all(word in name for word in words) for name in moved), words
     assert not unmerged.load_state_dict(trained, strict=False).unexpected_keys
     merged, batch = VLOOMForCausalLM.from_pretrained(tmp_path / "run/final"), prompt(processor, "<image>A photo")
     with torch.no_grad():

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.training.config.file import load_run
 from m4.training.config.settings import TrainSettings
 from m4.training.optimizer import lr_factor
+from m4.training.preview import Preview
 from tests.runs import ROOT, column, train, vloom, write_config, write_jsonl, write_pairs
 from tests.tiny import FUSIONS, picture, prompt
 
@@ -43,7 +45,7 @@ def test_the_smoke_config_learns_and_generates(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
-def test_training_equals_a_plain_loop(backbones, tmp_path, fusion):
+def test_training_equals_a_plain_loop(backbones, tmp_path, fusion, device):
     """Every step has the same four documents, padded with EOS; the loop takes them one by one."""
     data = write_pairs(tmp_path / "pairs", 4)
     settings = {"steps": 4, "micro_batch_size": 3, "schedule": "constant", "weight_decay": 0, "max_grad_norm": 0.5}
@@ -77,10 +79,11 @@ def test_training_equals_a_plain_loop(backbones, tmp_path, fusion):
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
-def test_layout_never_changes_the_result(config, tmp_path, fusion):
+def test_layout_never_changes_the_result(config, tmp_path, fusion, device):
     expected = train(config, tmp_path / "plain", f"model.fusion={fusion}")
     layouts = [
         ["train.micro_batch_size=3", "data.workers=2"],
+        ["train.micro_batch_size=3", "data.workers=3"],
         [
             "train.activation_checkpointing=true",
             "train.micro_batch_size=4",
@@ -109,7 +112,7 @@ def test_frozen_weights_stay_bit_identical_and_each_part_has_its_rate(backbones,
     )
 
 
-def test_the_validation_loss_is_the_mean_over_its_tokens(backbones, config, tmp_path):
+def test_the_validation_loss_is_the_mean_over_its_tokens(backbones, config, tmp_path, device):
     texts = ["A photo of a red circle", "the cross", "a large blue triangle and a small one"]
     held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in texts])
     lines = train(config, tmp_path / "run", f"data.validation=[{held_out}]", "train.steps=2", "train.z_loss=0.1")
@@ -119,11 +122,24 @@ def test_the_validation_loss_is_the_mean_over_its_tokens(backbones, config, tmp_
     assert lines[0]["objective"] > lines[0]["loss"] + 2
 
 
-def test_a_family_that_cannot_pack_trains_padded_on_the_same_documents(backbones, config, tmp_path, capsys):
-    common = ["model.fusion=inline", "train.steps=2"]
-    lines = train(config, tmp_path / "bloom", f"model.language_model_name={backbones.language('bloom')}", *common)
+def test_a_family_that_cannot_pack_trains_padded_on_the_same_documents(backbones, config, tmp_path, capsys, device):
+    common, bloom = ["model.fusion=inline", "train.steps=2"], f"model.language_model_name={backbones.language('bloom')}"
+    lines = train(config, tmp_path / "bloom", bloom, *common)
     assert "cannot keep packed documents apart" in capsys.readouterr().err
     assert column(lines, "tokens") == column(train(config, tmp_path / "llama", *common), "tokens")
+    assert max(column(lines, "padding_share")) > 0
+
+    preview, model = Preview(load_run(config, [bloom, *common])), backbones.compose("bloom", fusion="inline")[0]
+    losses = []
+    for document in (segment for row in preview.rows(4) for segment in row.segments):
+        ids, learned = torch.from_numpy(document.ids), document.learned[1:]
+        pixels = (
+            None if document.pixels is None else preview.encoder.images.normalize(torch.from_numpy(document.pixels))
+        )
+        losses.append(
+            F.cross_entropy(model(ids[None], pixel_values=pixels).logits[0, :-1], ids[1:], reduction="none")[learned]
+        )
+    assert lines[0]["loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
 
 
 def test_the_resolved_config_runs_again_and_the_vocabulary_settings_reach_the_model(config, tmp_path):
