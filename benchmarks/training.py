@@ -27,6 +27,9 @@ def pretraining_peer(setting: Setting, batch_size: int = 1) -> dict:
     for name, weight in model.named_parameters():
         weight.requires_grad_(any(part in name for part in ("gated_cross_attn", "perceiver", "additional")))
 
+    # They train in fp32, and this class cannot mix them with bf16 rows by itself.
+    model.model.embed_tokens.additional_embedding.register_forward_hook(lambda _, __, rows: rows.to(setting.dtype))
+
     def image_inputs(ids, pixels):
         return {"pixel_values": pixels, "image_attention_mask": picture_mask(ids, 49153, pixels.shape[1])}
 

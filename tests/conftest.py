@@ -23,18 +23,43 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "OMP_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from m4.distributed.devices import exact_convolutions  # noqa: E402
 from tests.runs import write_config, write_documents  # noqa: E402
 from tests.tiny import Backbones  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="run the tests that take a device, and only those, on the GPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--cuda: torch sees no GPU.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--cuda"):
+        config.hook.pytest_deselected(items=[item for item in items if "device" not in item.fixturenames])
+        items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+@pytest.fixture
+def device(request):
+    """Where runs and commands go by themselves: with --cuda the GPU, which is hidden otherwise."""
+    with exact_convolutions():
+        yield torch.device("cuda", 0) if request.config.getoption("--cuda") else torch.device("cpu")
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,7 @@ def write_config(path, backbones, source, **sections):
             "steps": 10,
             "global_batch_size": 4,
             "lr": 3e-3,
+            "precision": "fp32",
             "save_every": 4,
         },
     }

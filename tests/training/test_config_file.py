@@ -62,6 +62,14 @@ def test_the_shipped_configs_are_valid(path):
     assert load_run(path).train.output_dir.endswith(path.stem)
 
 
+def test_training_imports_no_optional_library():
+    unused = {"datasets", "open_clip", "deepspeed", "timm", "peft", "gradio", "wandb", "matplotlib", "sacrebleu"}
+    script = f"import sys, m4.training.run, m4.export; print({unused} & sys.modules.keys())"
+    assert (
+        subprocess.run([sys.executable, "-c", script], timeout=120, capture_output=True, text=True).stdout == "set()\n"
+    )
+
+
 def test_help_imports_no_torch():
     script = "import sys, m4, m4.cli.app, m4.training.config.file; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

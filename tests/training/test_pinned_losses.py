@@ -12,7 +12,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("fixture", LOSSES)
-def test_the_losses_of_both_fusions_are_the_first_releases(fixture, tmp_path):
+def test_the_losses_of_both_fusions_are_the_first_releases(fixture, tmp_path, device):
     config = {
         "model": {"pretrained": str(ROOT / "tests/fixtures/format-1" / fixture / "final"), "freeze_text_layers": False},
         "data": {"seq_len": 96, "train": ["builtin:shapes", {"path": "builtin:shapes/test", "loss_weight": 0.5}]},

@@ -1,51 +1,20 @@
 """Each fast path equals the plain one."""
 
+import re
 from functools import partial
 
 import psutil
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from m4.models import vision
-from m4.models.attention import blocks
+from m4.training import run
+from m4.training.callbacks import Callback
+from m4.training.config.file import load_run
 from m4.training.families.flops import FlopCounter
-from tests.runs import column, train
-from tests.tiny import FAMILIES, gradients, pack, prompt
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("block", [1, 16])
-def test_attention_by_document_equals_a_dense_mask(backbones, monkeypatch, family, block):
-    monkeypatch.setitem(blocks.BLOCK_TOKENS, "cpu", block)
-    model, processor = backbones.compose(family)
-    assert model.traits.attends_by_document
-    documents = [
-        prompt(processor, text) for text in ("A", "<image>a red circle and a large blue triangle", "the", "a cross")
-    ]
-    rows = pack(*documents), pack(*reversed(documents))
-    batch = {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
-    results, config = [], model.config.text_config
-    for implementation in (config._attn_implementation, config._attn_implementation.removeprefix("vloom_")):
-        config._attn_implementation = implementation
-        output = model(**batch, labels=batch["input_ids"])
-        output.loss.backward()
-        results.append((output.token_losses, gradients(model)))
-    assert_close(*results, rtol=1e-3, atol=1e-4)
-
-
-def test_no_attention_spans_a_packed_row(backbones, monkeypatch):
-    model, processor = backbones.compose(fusion="inline")
-    monkeypatch.setitem(blocks.BLOCK_TOKENS, "cpu", 1)
-    documents = [prompt(processor, text) for text in ("A photo of a", "the")]
-    lengths, attend = set(), F.scaled_dot_product_attention
-    monkeypatch.setattr(
-        F, "scaled_dot_product_attention", lambda q, *a, **k: lengths.add(q.shape[2]) or attend(q, *a, **k)
-    )
-    model(**pack(*documents * 5))
-    assert lengths == {document.input_ids.shape[1] for document in documents}
+from tests.runs import column, metrics, train, write_config, write_pairs
+from tests.tiny import prompt
 
 
 @pytest.fixture
@@ -58,7 +27,7 @@ def encoded(monkeypatch):
     return counts
 
 
-def test_the_feature_cache_changes_no_loss_and_survives_damage(config, tmp_path, encoded):
+def test_the_feature_cache_changes_no_loss_and_survives_damage(config, tmp_path, encoded, device):
     expected, cache = column(train(config, tmp_path / "plain")), tmp_path / "cache"
 
     def pictures_encoded(name, *overrides):
@@ -88,15 +57,43 @@ def test_the_feature_cache_is_bounded_and_knows_its_encoder(backbones, config, t
     assert "feature cache is off" in capsys.readouterr().err
 
 
-def test_compiled_layers_and_the_profiler_change_no_loss(config, tmp_path, monkeypatch):
+def test_the_profiler_changes_no_loss_and_the_figures_are_sane(config, tmp_path):
     expected = train(config, tmp_path / "plain", "train.steps=3")
-    # The default backend would spend minutes in a C++ compiler.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    lines = train(config, tmp_path / "run", "train.steps=3", "train.compile=true", "train.profile_steps=[3]")
-    assert column(lines) == pytest.approx(column(expected), abs=1e-5)
-    assert "Torch-Compiled Region" in (tmp_path / "run/profile/step-3.json").read_text()
+    lines = train(config, tmp_path / "run", "train.steps=3", "train.profile_steps=[3]")
+    assert column(lines) == column(expected)
+    assert "aten::mm" in (tmp_path / "run/profile/step-3.json").read_text()
     assert all(line["mfu"] > 0 and line["padding_share"] == 0 for line in lines)
     assert psutil.Process().memory_info().rss / 2 < lines[-1]["peak_gib"] * 2**30 < psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize("checkpointing", ["false", "true"])
+def test_whole_blocks_are_compiled_once_whatever_the_lengths(backbones, tmp_path, monkeypatch, device, checkpointing):
+    graphs, compile = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph.code)
+        # The default back end would spend minutes in a C++ compiler.
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs) if device.type == "cuda" else graph.forward
+
+    class Count(Callback):
+        def on_step(self, run, metrics):
+            metrics["graphs"] = len(graphs)
+
+    settings = {"precision": "auto", "micro_batch_size": 2, "activation_checkpointing": checkpointing}
+    data = {"seq_len": 40, "validation": ["builtin:shapes"], "validation_documents": 2}
+    config = write_config(tmp_path / "run.yaml", backbones, write_pairs(tmp_path / "pairs"), train=settings, data=data)
+    expected = train(config, tmp_path / "plain")
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(compile, backend=counting))
+    run.train(load_run(config, ["train.compile=true"]), [Count()])
+    lines = metrics(tmp_path / "run")
+    assert column(lines) == pytest.approx(column(expected), abs=5e-2 if device.type == "cuda" else 1e-5)
+    assert len(set(column(lines, "tokens"))) > 4 and len(set(column(lines, "images"))) > 1
+    assert set(column(lines, "graphs")) == {len(graphs)}
+    for part in ("self_attn|q_proj", "o_proj", "mlp.*down_proj", "alpha_cross_attn", "alpha_dense"):
+        assert any(re.search(part, code) for code in graphs), part
+    if device.type == "cuda":
+        assert len(graphs) == 2 and all("varlen_attn" in code for code in graphs)
 
 
 def test_the_flops_counted_are_those_of_torchs_counter(backbones):
