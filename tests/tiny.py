@@ -30,7 +30,13 @@ FAMILIES = {
     "granite": GATED | {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "cohere": GATED,
     "llama4_text": GATED
-    | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 8},
+    | {
+        "head_dim": 8,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 2,
+        "attention_chunk_size": 8,
+        "no_rope_layer_interval": 3,
+    },
 }
 AWKWARD_FAMILIES = {
     "falcon": SHAPE,

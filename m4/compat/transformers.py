@@ -69,6 +69,11 @@ def keep_soft_caps(config: PreTrainedConfig) -> None:
         set_attention(config, "eager")
 
 
+def body_of(model: PreTrainedModel) -> PreTrainedModel:
+    """A language model without its head, or the model itself where there is none. Older Llama 4s misname theirs."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
 def takes_any_attention(model: PreTrainedModel) -> bool:
     return model._supports_attention_backend
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from transformers import PreTrainedModel
 
+from m4.compat.transformers import body_of
 from m4.models.language.traits import LogitTransform
 
 IGNORE_INDEX = -100
@@ -70,7 +71,7 @@ def language_loss(
             output = model(**inputs | {"logits_to_keep": 1, "output_hidden_states": True})
             hidden = output.hidden_states[-1]
         else:
-            output = model.base_model(**inputs)
+            output = body_of(model)(**inputs)
             hidden = output[0]
         total, losses = model.get_output_embeddings()(picked(hidden, -1), objective)
     if balances_experts:

@@ -14,9 +14,14 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 both_fusions = pytest.mark.parametrize("fusion", FUSIONS)
 
 
+def stock(folder):
+    # Older versions run Gemma 2 without its soft cap unless they are told.
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager" if "gemma2" in folder else None)
+
+
 def densely_resized(folder, model):
     """The stock model, given the composed one's added rows."""
-    dense = AutoModelForCausalLM.from_pretrained(folder)
+    dense = stock(folder)
     dense.resize_token_embeddings(model.config.num_tokens, mean_resizing=False)
     split, added = model.config.num_pretrained_tokens, model.config.additional_vocab_size
     with torch.no_grad():
@@ -31,7 +36,7 @@ def densely_resized(folder, model):
 def test_with_gates_at_zero_text_logits_are_the_bare_models(backbones, family, fusion):
     model, processor = backbones.compose(family, fusion=fusion, alpha_initializer="zeros")
     batch = prompt(processor, "A photo of a red circle and the yellow cross")
-    bare = AutoModelForCausalLM.from_pretrained(backbones.language(family))
+    bare = stock(backbones.language(family))
     assert_close(model(**batch).logits[..., :TOKENS], bare(**batch).logits[..., :TOKENS], rtol=0, atol=0)
 
 

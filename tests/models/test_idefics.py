@@ -6,6 +6,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.compat.torchvision import HAS_LANCZOS
 from m4.models.language import tokens
 from tests.runs import column, train, vloom
 from tests.tiny import GATED, SHAPE, TOKENS, TOWER, make_tokenizer, picture
@@ -71,7 +72,10 @@ def save_idefics3(folder, kind="Idefics3"):
         "pad_token_id": 1,
     }
     model = shaken(getattr(hf, f"{kind}ForConditionalGeneration")(getattr(hf, f"{kind}Config")(**settings)))
-    images = hf.Idefics3ImageProcessor(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
+    # On an older torchvision, the default class would resize bicubically instead.
+    images = (hf.Idefics3ImageProcessor if HAS_LANCZOS else hf.Idefics3ImageProcessorPil)(
+        size={"longest_edge": 48}, max_image_size={"longest_edge": 16}
+    )
     parts = model, hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE)
     for part in parts:
         part.save_pretrained(folder)

@@ -76,7 +76,7 @@ class GatedCrossAttention(GradientCheckpointingLayer):
     def forward(self, hidden: Tensor, features: Tensor | None, view: View) -> Tensor:
         """`features` are all pictures' vectors, passed apart so that checkpointing and ZeRO-3 see the tensor."""
         if features is not None:
-            assert view.pictures and view.sight
+            assert view.pictures is not None and view.sight is not None
             queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden)))).flatten(0, 1)
             keys, values = self._keys_values(features, view.pictures)
             vectors = view.sight.vectors.to(keys.device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from m4.compat.transformers import attention_of, set_attention, takes_any_attention
+from m4.compat.transformers import attention_of, body_of, set_attention, takes_any_attention
 from m4.distributed import zero
 from m4.distributed.devices import send
 from m4.errors import UsageError, first_line
@@ -163,8 +163,8 @@ def _logit_transform(model: PreTrainedModel, ids: Tensor) -> LogitTransform | No
     transform = LogitTransform(
         1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, float(seen[1]) if saturated else None
     )
-    if model.base_model is model or not torch.allclose(transform(known), seen, rtol=1e-5):
+    if body_of(model) is model or not torch.allclose(transform(known), seen, rtol=1e-5):
         return None
-    hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+    hidden = body_of(model)(input_ids=ids, use_cache=False)[0]
     reads_decoder = hidden.shape == head_inputs[0].shape and torch.allclose(hidden.float(), head_inputs[0].float())
     return transform if reads_decoder else None
