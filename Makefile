@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A run finds the package here, even if .venv was made in another checkout.
 export PYTHONPATH := $(CURDIR)
+QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py \
+	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-slurm lint bench docs
+.PHONY: quickstart test test-cuda test-slurm test-oldest test-oldest-quick lint bench docs
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 quickstart: .venv/installed
@@ -16,6 +18,33 @@ quickstart: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --durations 12
+	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) test-cuda; fi
+
+# The tests that take a device, on the GPU.
+test-cuda: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --cuda
+
+# The lower bounds of pyproject.toml, as exact versions.
+.oldest/constraints.txt: pyproject.toml
+	mkdir -p .oldest
+	sed -n '/^dependencies/,/^dev /p' $< | grep -oE '[a-z0-9_]+>=[0-9.]+' | sed 's/>=/==/' > $@
+
+.oldest/venv/installed: .oldest/constraints.txt
+	$(PYTHON) -m venv --clear .oldest/venv
+	.oldest/venv/bin/pip install --quiet --constraint $< --editable '.[dev]'
+	touch $@
+
+test-oldest: .oldest/venv/installed
+	.oldest/venv/bin/pytest --quiet --numprocesses 2 --dist worksteal
+
+# Only Hugging Face's libraries are the oldest here, laid over .venv, which spares a second torch.
+.oldest/libraries/installed: .oldest/constraints.txt | .venv/installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --constraint $< --target $(@D) transformers huggingface_hub accelerate
+	touch $@
+
+test-oldest-quick: .oldest/libraries/installed
+	PYTHONPATH=$(CURDIR)/.oldest/libraries $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS)
 
 # Starts a private two-node cluster on loopback. Needs root on Debian.
 test-slurm: .venv/installed
