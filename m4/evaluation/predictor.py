@@ -12,6 +12,7 @@ from m4.data.cutting import Tokens
 from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_collate
+from m4.distributed.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.loss import IGNORE_INDEX
@@ -47,11 +48,13 @@ class Predictor:
         return self.encoder.processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
     @torch.no_grad()
+    @without_planned_attention()
     def losses(self, rows: list[Tokens]) -> list[float]:
         """Each row's summed cross-entropy."""
         return self.model(**self.inputs(rows, "right")).token_losses.double().sum(1).tolist()
 
     @torch.no_grad()
+    @without_planned_attention()
     def rank(self, groups: list[list[Document]]) -> list[list[float]]:
         """Each document's log-likelihood. What a group's documents begin with goes through the model once."""
         encoded = [[self.encoder.whole(document) for document in group] for group in groups]
@@ -88,6 +91,7 @@ class Predictor:
         return [row[: len(group)] for row, group in zip(totals.tolist(), groups, strict=True)]
 
     @torch.no_grad()
+    @without_planned_attention()
     def embed(self, picture: Picture) -> Tensor:
         """The mean of the encoder's tokens for the whole picture."""
         pixels = self.encoder.images.normalize(torch.from_numpy(self.encoder.pixels(picture)[-1:])).to(self.device)
