@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -70,15 +70,13 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
             "nccl" if on_gpu else "gloo", timeout=timeout, device_id=device if on_gpu else None, **meeting
         )
     try:
-        if not alone:
-            if ranks.host_group is None and dist.get_backend() != "gloo":
-                ranks.host_group = dist.new_group(backend="gloo", timeout=timeout)
-            _take_share_of_threads()
-        yield device
+        with nullcontext() if alone else ranks.with_host_group(timeout):
+            if not alone:
+                _take_share_of_threads()
+            yield device
         # After a failure the other ranks may be gone, and closing the group would wait for them.
         if starts_group and not alone:
             dist.destroy_process_group()
-            ranks.host_group = None
             # DeepSpeed keeps the group alive. If its threads still hold a tensor when Python exits, the process aborts.
             time.sleep(0.5)
     finally:

@@ -1,6 +1,8 @@
 """The processes of a run. Everything here also works in a single process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,8 +13,20 @@ from numpy.typing import ArrayLike
 from m4.errors import UsageError
 
 T = TypeVar("T")
-# Beside NCCL, a gloo group for what the hosts tell each other, so that no GPU is waited for. None is the default group.
-host_group: Any = None
+# None stands for torch's default group, which is what a user's own script has.
+_host_group: Any = None
+
+
+@contextmanager
+def with_host_group(timeout: timedelta) -> Iterator[None]:
+    """Inside, what the functions here exchange goes over a gloo group of its own, so that no GPU is waited for."""
+    global _host_group
+    before = _host_group
+    _host_group = before or dist.new_group(backend="gloo", timeout=timeout)
+    try:
+        yield
+    finally:
+        _host_group = before
 
 
 def rank() -> int:
@@ -32,7 +46,7 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, host_group)
+    dist.all_gather_object(values, value, _host_group)
     return values
 
 
@@ -41,7 +55,7 @@ def gather_on_main(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] | None = [None] * world_size() if is_main() else None
-    dist.gather_object(value, values, dst=0, group=host_group)
+    dist.gather_object(value, values, dst=0, group=_host_group)
     return values or [value]
 
 
@@ -56,7 +70,7 @@ def highest(values: ArrayLike) -> np.ndarray:
 def _reduced(values: ArrayLike, operation: Any) -> np.ndarray:
     result = np.array(values)
     if world_size() > 1:
-        dist.all_reduce(torch.from_numpy(result), operation, host_group)
+        dist.all_reduce(torch.from_numpy(result), operation, _host_group)
     return result
 
 
