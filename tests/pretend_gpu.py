@@ -87,7 +87,8 @@ def _judge(name, args, kwargs, tensors):
         raise RuntimeError(f"Tensors on two devices meet in {name}, at {_caller()}.")
     if on_host or any(index.dtype == torch.bool for index in indices):
         _wait("an index")
-    if name in _ANSWERS | _DATA_DEPENDENT_SHAPES or (name == "repeat_interleave" and not kwargs.get("output_size")):
+    counts_on_device = name == "repeat_interleave" and not kwargs.get("output_size") and int not in map(type, args)
+    if name in _ANSWERS | _DATA_DEPENDENT_SHAPES or counts_on_device:
         _wait(name)
 
 

@@ -61,7 +61,7 @@ def test_only_the_end_of_a_step_waits_and_the_kernel_gives_the_cpus_loss(watched
 def test_the_guard_notices_a_missing_device(config, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "m4", tmp_path / "m4")
     source = tmp_path / "m4/models/fusion/cross_attention.py"
-    source.write_text(source.read_text().replace("torch.arange(size, device=device)", "torch.arange(size)"))
+    source.write_text(source.read_text().replace("(count * size, device=device)", "(count * size)"))
     monkeypatch.chdir(tmp_path)
     command = sys.executable, "-m", "tests.on_pretend_gpu", config, json.dumps({"run": COMMON}), "[]"
     with started(*command, log=tmp_path / "log") as process:

@@ -9,7 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNorm = _BatchNorm
-# Older versions take grouped heads unasked. In newer ones this also rules out cuDNN, which plans each new shape.
+# Older versions take grouped heads unasked.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 

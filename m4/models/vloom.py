@@ -177,6 +177,10 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         pictures = self._encode(self._unpadded(pixel_values, ids, real), vision_features, image_tokens, cache)
         return pictures, self.fusion.index(ids, real, starts.cpu(), cache)
 
+    def hides_picture(self, input_ids: Tensor) -> Tensor:
+        """Tokens after which the latest picture is out of sight."""
+        return self.fusion.hides_picture(input_ids)
+
     def _lay_out(
         self,
         input_ids: Tensor,

@@ -71,9 +71,10 @@ def test_whole_blocks_are_compiled_once_whatever_the_lengths(backbones, tmp_path
     graphs, compile = [], torch.compile
 
     def counting(graph, inputs):
-        graphs.append(graph.code)
         # The default back end would spend minutes in a C++ compiler.
-        return torch._dynamo.lookup_backend("inductor")(graph, inputs) if device.type == "cuda" else graph.forward
+        compiled = torch._dynamo.lookup_backend("inductor" if device.type == "cuda" else "eager")(graph, inputs)
+        graphs.append(graph.code)
+        return compiled
 
     class Count(Callback):
         def on_step(self, run, metrics):

@@ -15,10 +15,12 @@ from m4.models.attention.reach import Boundaries, Reach
 TOLERANCE = 0.02
 # For each GPU that was checked, what is wrong with the kernel there, if anything.
 FAULTS: dict[int, str | None] = {}
+# A window that hides nothing. With none at all, torch would choose cuDNN, which builds a plan for each new shape.
+_FAR = 2**30
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float | None = None) -> Tensor:
-    window = (-1 if reach.window is None else reach.window - 1, 0) if reach.causal else (-1, -1)
+    window = (-1 if reach.window is None else reach.window - 1, 0) if reach.causal else (_FAR, _FAR)
     offsets = reach.queries.offsets.to(query.device), reach.keys.offsets.to(query.device)
     # Compiled code takes the output to have the strides of a contiguous query.
     states = query.contiguous(), key.contiguous(), value.contiguous()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
@@ -48,6 +49,11 @@ class Fusion(ABC):
     @abstractmethod
     def places(self, index: Tensor) -> Any:
         """The index in the form that `join` can use without asking the device."""
+
+    def hides_picture(self, input_ids: Tensor) -> Tensor:
+        if self.config.hide_image_after_eos:
+            return input_ids == self.config.eos_token_id
+        return torch.zeros_like(input_ids, dtype=torch.bool)
 
     def with_earlier(self, pictures: Pictures | None, cache: Cache | None) -> Pictures | None:
         """All the pictures that the index counts."""

@@ -30,7 +30,7 @@ class Runs:
         """Of pictures that have `size` vectors each."""
         count, device = len(self.pictures), self.pictures.device
         offsets = torch.arange(0, (count + 1) * size, size, dtype=torch.int32, device=device)
-        vectors = (self.pictures[:, None] * size + torch.arange(size, device=device)).flatten()
+        vectors = self.pictures.repeat_interleave(size) * size + torch.arange(count * size, device=device) % size
         return Sight(Reach(self.boundaries, Boundaries((size,) * count, offsets, size)), vectors, self.sees)
 
 
@@ -46,8 +46,7 @@ class CrossAttentionFusion(Fusion):
     def index(self, input_ids: Tensor, real: Tensor, starts: Tensor, cache: Cache | None) -> Tensor:
         # A gap in the mask ends nothing, but a restart of the positions does.
         forgets = starts & F.pad(real[:, :-1], (1, 0)) & real
-        if self.config.hide_image_after_eos:
-            forgets |= F.pad(input_ids[:, :-1] == self.config.eos_token_id, (1, 0))
+        forgets |= F.pad(self.hides_picture(input_ids[:, :-1]), (1, 0))
         is_image = (input_ids == self.config.image_token_id) & real
         earlier, last_seen = _recalled(cache)
         if earlier is None:
@@ -64,7 +63,7 @@ class CrossAttentionFusion(Fusion):
         index = index[:, columns.clamp(max=length - 1)]
         if not self.config.hide_image_after_eos:
             return index
-        ended = (input_ids[:, length - 1 :].cpu() == self.config.eos_token_id).cumsum(-1) > 0
+        ended = self.hides_picture(input_ids[:, length - 1 :].cpu()).cumsum(-1) > 0
         return index.masked_fill(F.pad(ended, (length, 0))[:, columns], NO_PICTURE)
 
     def places(self, index: Tensor) -> Runs:
@@ -91,7 +90,7 @@ class CrossAttentionFusion(Fusion):
         if cache is None or view.pictures is None:
             return
         if self.config.hide_image_after_eos:
-            ended = (inputs["input_ids"][:, -1] == self.config.eos_token_id).tolist()
+            ended = self.hides_picture(inputs["input_ids"][:, -1]).tolist()
             last_seen = [NO_PICTURE if hidden else seen for seen, hidden in zip(last_seen, ended, strict=True)]
         # For callers who continue from the cache by hand.
         cache.vloom_pictures = view.pictures, last_seen
