@@ -49,6 +49,8 @@ def test_training_equals_a_plain_loop(backbones, tmp_path, fusion, device):
     """Every step has the same four documents, padded with EOS; the loop takes them one by one."""
     data = write_pairs(tmp_path / "pairs", 4)
     settings = {"steps": 4, "micro_batch_size": 3, "schedule": "constant", "weight_decay": 0, "max_grad_norm": 0.5}
+    # With a smaller epsilon, Adam turns the rounding of tiny gradients into whole steps.
+    settings["adam_eps"] = 1e-5
     config = write_config(
         tmp_path / "run.yaml",
         backbones,
@@ -64,7 +66,7 @@ def test_training_equals_a_plain_loop(backbones, tmp_path, fusion, device):
     texts = [line.split(",")[1] for line in (data / "metadata.csv").read_text().splitlines()[1:]]
     batches = [prompt(processor, f"<image>{text}</s>", seed=index) for index, text in enumerate(texts)]
     optimizer, first = (
-        torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.95), weight_decay=0),
+        torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.95), 1e-5, weight_decay=0),
         processor.image_seq_len + 3,
     )
     for line in lines:
