@@ -82,7 +82,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if not self._encoder_trains():
+        if not _trains(self.vision_model):
             self.vision_model.eval()
         # Batch statistics would tie a picture's features to whatever shares its micro-batch.
         for module in self.vision_model.modules():
@@ -99,7 +99,9 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         size = self.config.image_settings["size"]
         if pixel_values.shape[1:] != (3, size, size):
             raise UsageError(f"pixel_values must be (pictures, 3, {size}, {size}), not {tuple(pixel_values.shape)}.")
-        with torch.set_grad_enabled(torch.is_grad_enabled() and (self._encoder_trains() or pixel_values.requires_grad)):
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and (_trains(self.vision_model) or pixel_values.requires_grad)
+        ):
             tokens = vision.encode(self.vision_model, self.config.vision_config, pixel_values)
         return self.connector(tokens)
 
@@ -217,11 +219,17 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             pictures = Pictures(self.connector(vision_features))
         elif count and pixel_values is not None:
             pictures = Pictures(self.encode_images(pixel_values))
-        elif zero.has_shards(self.vision_model) or (self.training and ranks.world_size() > 1):
-            # Ranks must make the same calls and get the same gradients. No token sees this picture.
+        elif self._needs_a_picture():
+            # No token sees this one.
             size = self.config.image_settings["size"]
             pictures = Pictures(self.encode_images(torch.zeros(1, 3, size, size, device=self.device)))
         return self.fusion.with_earlier(pictures, cache)
+
+    def _needs_a_picture(self) -> bool:
+        """Ranks must make the same calls and get the same gradients, and a loss must reach something that trains."""
+        if zero.has_shards(self.vision_model):
+            return True
+        return self.training and (ranks.world_size() > 1 or not _trains(self.language_model))
 
     def _attention(
         self, layout: Layout, inputs: dict[str, Any], for_loss: bool
@@ -241,9 +249,6 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             return nullcontext({})
         return kept_apart(text, layout.documents, layout.real)
 
-    def _encoder_trains(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.vision_model.parameters())
-
     def _check_packing(self, cache: Cache | None, length: int) -> None:
         family, longest = self.config.text_config.model_type, self.traits.longest_packed_row
         if cache is not None:
@@ -262,6 +267,10 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             self.fusion.check(self.language_model)
         if not self.config.freeze_lm_head and self.get_output_embeddings().partially_freeze:
             logger.warning("freeze_lm_head is off, but the head is tied to the frozen embedding and stays frozen.")
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 AutoModelForImageTextToText.register(VLOOMConfig, VLOOMForCausalLM)

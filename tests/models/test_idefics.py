@@ -165,6 +165,17 @@ def test_a_command_can_ask_for_whole_pictures(tmp_path, capsys):
     assert said[0] != said[1]
 
 
+def test_text_alone_trains_where_only_the_connector_learns(config, tmp_path):
+    save_idefics3(tmp_path / "in")
+    lines = train(
+        config,
+        tmp_path / "run",
+        f"model={{pretrained: {tmp_path / 'in'}, max_tiles_per_side: 1}}",
+        "train.global_batch_size=1",
+    )
+    assert {(line["images"] > 0, line["grad_norm"] > 0) for line in lines} == {(False, False), (True, True)}
+
+
 def test_an_imported_model_trains_and_goes_out_again(config, tmp_path):
     save_idefics3(tmp_path / "in")
     model = f"model={{pretrained: {tmp_path / 'in'}, lora: {{rank: 2}}, max_tiles_per_side: 2}}"

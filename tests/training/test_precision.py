@@ -118,7 +118,6 @@ def test_256_micro_batches_give_the_gradient_of_4(backbones, tmp_path, device):
         name: float((gradient(f"{name}-1") - gradient(f"{name}-64")).norm() / gradient(f"{name}-64").norm())
         for name in engines
     }
-    print(errors)
     # zero.Init would round the rotary frequencies, which no other engine does.
     assert column(metrics(tmp_path / "3-64")) == pytest.approx(column(metrics(tmp_path / "2-64")), rel=1e-6)
     assert max(errors.values()) < 0.01, errors
