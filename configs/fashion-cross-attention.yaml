@@ -14,9 +14,10 @@ data:
     - path: data/fashion/train
 train:
   output_dir: runs/fashion-cross-attention
-  steps: 160
+  steps: 200
   global_batch_size: 2
   micro_batch_size: 2
-  lr: 5.0e-4
-  warmup_steps: 10
+  lr: 3.0e-4
+  # At a higher rate, or with less warm-up, the loss can spike and cost a few points.
+  warmup_steps: 30
   min_lr_ratio: 0.02
