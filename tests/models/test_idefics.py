@@ -171,7 +171,8 @@ def test_text_alone_trains_where_only_the_connector_learns(config, tmp_path):
         config,
         tmp_path / "run",
         f"model={{pretrained: {tmp_path / 'in'}, max_tiles_per_side: 1}}",
-        "train.global_batch_size=1",
+        "data.packing=false",
+        "data.seq_len=96",
     )
     assert {(line["images"] > 0, line["grad_norm"] > 0) for line in lines} == {(False, False), (True, True)}
 
