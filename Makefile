@@ -43,8 +43,10 @@ test-oldest: .oldest/venv/installed
 	$(BIN)/pip install --quiet --no-deps --constraint $< --target $(@D) transformers huggingface_hub accelerate
 	touch $@
 
+# Plugins are named, since the newer huggingface_hub announces one that the older lacks.
 test-oldest-quick: .oldest/libraries/installed
-	PYTHONPATH=$(CURDIR)/.oldest/libraries $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS)
+	PYTHONPATH=$(CURDIR)/.oldest/libraries PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist -p timeout --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS)
 
 # Starts a private two-node cluster on loopback. Needs root on Debian.
 test-slurm: .venv/installed
