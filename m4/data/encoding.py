@@ -82,7 +82,7 @@ class DocumentEncoder:
             first, end = np.searchsorted(owners, [number, number + 1])
             runs += [
                 whole[done:first],
-                replace(whole[first:end], pictures=(picture,), shares_boundary=not self.markup.tiled),
+                replace(whole[first:end], pictures=(picture,), shares_boundary=self.markup.shares_boundary),
             ]
             done = end
         return [run for run in (*runs, whole[done:]) if len(run)] or [whole]

@@ -18,6 +18,8 @@ NAME = "idefics"
 
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
     settings = processor.image_processor.settings
+    if settings.resize == "pad":
+        raise UsageError("image_fit is 'pad', and Idefics' processor cannot pad pictures.")
     if settings.resize == "longest":
         raise UsageError("vision_model_name: its preprocessing pads pictures, which Idefics' cannot.")
     if settings.resize == "shortest" or settings.crop_fraction != 1:

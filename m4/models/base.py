@@ -23,15 +23,16 @@ from m4.models.loading.pretrained_language import load_language_model
 from m4.models.loading.resolve import forget_backbones
 from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles, load_weights
+from m4.models.vision.features import end_at_feature_layer
 
 PathLike = str | os.PathLike[str]
-# The image size and hub options of the composition under way: override_vision_model's signature has no place for them.
-_ENCODER_REQUEST: ContextVar[tuple[int | None, dict[str, Any]]] = ContextVar("encoder_request")
+# The config and hub options of the composition under way: override_vision_model's signature has no place for them.
+_ENCODER_REQUEST: ContextVar[tuple[Any, dict[str, Any]]] = ContextVar("encoder_request")
 
 
 @contextmanager
-def _requested_as(image_size: int | None, hub_options: dict[str, Any]) -> Iterator[None]:
-    token = _ENCODER_REQUEST.set((image_size, hub_options))
+def _requested_as(config: PreTrainedConfig, hub_options: dict[str, Any]) -> Iterator[None]:
+    token = _ENCODER_REQUEST.set((config, hub_options))
     try:
         yield
     finally:
@@ -132,9 +133,11 @@ class VLOOMPreTrainedModelBase(Model):
         cls, model: Any, vision_model_name: Any, vision_model_params: Any, torch_dtype: Any
     ) -> None:
         """Load an encoder whole, outside `zero.Init`, and copy it into `model.vision_model`, which may be sharded."""
-        size, hub = _ENCODER_REQUEST.get((getattr(getattr(model, "config", None), "image_size", None), {}))
+        config, hub = _ENCODER_REQUEST.get((getattr(model, "config", None), {}))
+        size = getattr(config, "image_size", None)
         dtype = arguments.parse_dtype(torch_dtype) or torch.float32
         encoder = vision.load_encoder(vision_model_name, vision_model_params, size, dtype, hub)
+        end_at_feature_layer(encoder, getattr(config, "vision_config", None))
         zero.copy_weights(encoder, model.vision_model)
 
     @classmethod
@@ -204,7 +207,7 @@ class VLOOMPreTrainedModelBase(Model):
             model = cls._skeleton(config, encoder)
             if config.vision_model_name:
                 params = getattr(config, "vision_model_params", None)
-                with _requested_as(getattr(config, "image_size", None), hub):
+                with _requested_as(config, hub):
                     cls.override_vision_model_wrapper(model, config, config.vision_model_name, params, config.dtype)
         loaded = load_language_model(model, files) if files else set()
         model._initialize_all_but(loaded, encoder, seed)

@@ -11,7 +11,7 @@ from m4.errors import UsageError
 from m4.models import vision  # noqa: F401  (registers the configs of timm and open_clip encoders)
 from m4.models.settings import ModelSettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DEFAULT_TYPES = {"text_config": "llama", "vision_config": "clip_vision_model"}
 
 
@@ -38,6 +38,8 @@ class VLOOMConfig(PreTrainedConfig):
                 f"This model has format {self.format_version}, and this release of m4 reads up to {FORMAT_VERSION}. "
                 "Upgrade m4."
             )
+        # Version 2 only adds settings, whose defaults are what version 1 did.
+        self.format_version = FORMAT_VERSION
         names = list(ModelSettings.model_fields)
         # Any other attribute may be stored, as in every transformers config, but a near miss is a typing error.
         saved = self.transformers_version is not None

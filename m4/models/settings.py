@@ -54,6 +54,12 @@ class ModelSettings(Settings):
     """Changes to the encoder's config and its `revision`, or keywords of timm's or open_clip's `create_model`."""
     image_size: PositiveInt | None = None
     """Side of the square that the encoder sees. Default: its own."""
+    image_fit: Literal["crop", "stretch", "pad"] | None = None
+    """How an image becomes that square; `pad` fills it with the mean colour. Default: the encoder's own way."""
+    vision_feature_layer: int | None = None
+    """Take this layer's output, without the final norm: -2 is the last but one. Later layers are left out."""
+    drop_class_token: bool = False
+    """Give the connector the patches alone, without the encoder's class and register tokens."""
     backbone_dropout: bool = False
     """Keep the dropout rates of the backbones' configs instead of setting them to zero."""
 
@@ -92,12 +98,14 @@ class ModelSettings(Settings):
     """Normalise the perceiver's queries and keys. Default: `qk_layer_norms`."""
     projector_type: Literal["linear", "mlp"] = "linear"
     """What maps inline picture tokens to the LM's embeddings."""
-    image_markup: Literal["idefics", "idefics3"] | None = None
+    image_markup: Literal["idefics", "idefics3", "llava"] | None = None
     """Whose way of writing a picture among the text to follow. Default: `idefics`, or `idefics3` with tiles."""
     max_tiles_per_side: int = Field(1, ge=1, le=6)
     """Above 1, a picture is scaled to this many tiles along its longer side, and a whole view follows. Inline only."""
     prepend_bos: bool = True
     """Start every prompt and document with the tokenizer's BOS token, if it has one."""
+    chat_template: Location | None = None
+    """A Jinja template, a file that holds one, or the name of a model that has one. Default: the language model's."""
     hide_image_after_eos: bool = False
     """As in IDEFICS: cross-attention loses sight of a picture after an EOS token."""
 
@@ -121,8 +129,10 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _markup_suits_the_tiles(self) -> Self:
-        if self.max_tiles_per_side > 1 and self.image_markup == "idefics":
+        if self.max_tiles_per_side > 1 and self.image_markup not in (None, "idefics3"):
             raise ValueError("Tiles need image_markup: idefics3.")
+        if self.image_fit and (self.max_tiles_per_side > 1 or self.image_markup == "idefics3"):
+            raise ValueError("Tiles and image_markup: idefics3 fit images in their own way. Remove image_fit.")
         return self
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from m4.errors import UsageError, first_line
@@ -48,6 +48,8 @@ def multimodal_template(tokenizer: PreTrainedTokenizerBase, prepend_bos: bool) -
     def rendered(candidate: str) -> str:
         try:
             return tokenizer.apply_chat_template(probe, chat_template=candidate, tokenize=False)
+        except TemplateSyntaxError as error:
+            raise UsageError(f"chat_template, line {error.lineno}: {error.message}") from error
         except (TemplateError, TypeError):
             return ""
 

@@ -57,13 +57,24 @@ class ImageProcessor:
         if mode == "shortest" and max(image.size) > THINNEST * min(image.size):
             # A thin strip would be scaled to a huge one, only to be cropped.
             image = center_crop(image, [min(length, THINNEST * min(image.size)) for length in reversed(image.size)])
+        if mode == "pad":
+            image = self._padded(image)
         width = height = edge
-        if mode != "squash":
+        if mode in ("shortest", "longest"):
             side = min(image.size) if mode == "shortest" else max(image.size)
             width, height = (max(1, edge * length // side) for length in image.size)
         corner = round if self.settings.library == "pillow" else math.floor
         top, left = corner((height - size) / 2), corner((width - size) / 2)
         return crop(self._resized(image, width, height), top, left, size, size)
+
+    def _padded(self, image: Image.Image) -> Image.Image:
+        if max(image.size) > THINNEST * min(image.size):
+            # A thin strip would be padded to a huge square, only to be scaled down.
+            image = image.reduce(max(1, max(image.size) // (4 * self.settings.size)))
+        side = max(image.size)
+        square = Image.new("RGB", (side, side), tuple(int(255 * level) for level in self.settings.mean))
+        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return square
 
     def _resized(self, image: Image.Image | Tensor, width: int, height: int) -> Tensor:
         interpolation = InterpolationMode(self.settings.interpolation)

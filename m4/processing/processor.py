@@ -33,6 +33,7 @@ class VLOOMProcessor(ProcessorMixin):
         prepend_bos: bool = True,
         chat_template: str | None = None,
         format_version: int = FORMAT_VERSION,
+        image_boundaries: bool = True,
     ) -> None:
         if format_version > FORMAT_VERSION:
             raise UsageError(f"This processor has format {format_version}, which is newer than this m4. Upgrade m4.")
@@ -40,6 +41,7 @@ class VLOOMProcessor(ProcessorMixin):
         self.image_settings = image_settings
         self.image_seq_len = image_seq_len
         self.prepend_bos = prepend_bos
+        self.image_boundaries = image_boundaries
         self.format_version = FORMAT_VERSION
         self.image_token = tokens.IMAGE
         self.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
@@ -75,9 +77,16 @@ class VLOOMProcessor(ProcessorMixin):
                 f"{image_id}; the model has {config.num_tokens} with {tokens.IMAGE} at {config.image_token_id}."
             )
         if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token or tokens.BOUNDARY
-        template = multimodal_template(tokenizer, config.prepend_bos)
-        return cls(tokenizer, dict(config.image_settings or {}), config.image_seq_len, config.prepend_bos, template)
+            tokenizer.pad_token = tokenizer.eos_token or tokens.markup_tokens(config)[0]
+        tokenizer.chat_template = config.chat_template or tokenizer.chat_template
+        return cls(
+            tokenizer,
+            dict(config.image_settings or {}),
+            config.image_seq_len,
+            config.prepend_bos,
+            multimodal_template(tokenizer, config.prepend_bos),
+            image_boundaries=config.image_markup != "llava",
+        )
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Self:
@@ -103,7 +112,7 @@ class VLOOMProcessor(ProcessorMixin):
 
     @property
     def markup(self) -> PictureMarkup:
-        return PictureMarkup(self.image_seq_len, tiled=self.image_settings.get("resize") == "tiles")
+        return PictureMarkup(self.image_seq_len, self.image_settings.get("resize") == "tiles", self.image_boundaries)
 
     @property
     def image_processor(self) -> ImageProcessor:

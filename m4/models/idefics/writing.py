@@ -46,6 +46,8 @@ def _check_fit(model: VLOOMForCausalLM, format: str) -> None:
     needs: dict[str, tuple[Any, tuple[Any, ...]]] = {
         "fusion": (config.fusion, ("cross_attention" if format == "idefics" else "inline",)),
         "image_markup": (config.image_markup, (format,)),
+        "vision_feature_layer": (config.vision_feature_layer, (None,)),
+        "drop_class_token": (config.drop_class_token, (False,)),
         f"{language} head's bias": (model.get_output_embeddings().bias is not None, (False,)),
         f"{language} scaling of logits": (model.traits.logit_transform, (LogitTransform(),)),
     }

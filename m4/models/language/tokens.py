@@ -37,7 +37,7 @@ def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
 
 
 def markup_tokens(config: Any) -> tuple[str, ...]:
-    return MARKUP if config.image_markup == "idefics3" else (BOUNDARY, IMAGE)
+    return {"idefics3": MARKUP, "llava": (IMAGE,)}.get(config.image_markup, (BOUNDARY, IMAGE))
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, markup: Sequence[str], own_tokens: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from m4.errors import UsageError, suggestion
 from m4.models.config import VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
 from m4.models.language.building import fit_sequence_length
+from m4.models.language.templates import TEMPLATE_FILE, read_chat_template
 from m4.models.loading.resolve import resolve
 from m4.models.loading.sources import PINS, Source
 from m4.models.settings import ModelSettings
@@ -49,6 +50,9 @@ def saved_config(config_class: Any, source: Source) -> PreTrainedConfig:
             f"{source.name!r} is a {values.get('model_type')} model, not a composed one. To build on a language "
             "model, use from_pretrained_models (model.language_model_name in a run)."
         )
+    if values.get("chat_template") and source.file(TEMPLATE_FILE):
+        # The processor's, which may have been edited since.
+        values["chat_template"] = read_chat_template(str(source.file(TEMPLATE_FILE)), {})
     return config_class.from_dict(values)
 
 

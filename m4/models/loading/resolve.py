@@ -8,7 +8,9 @@ from m4.errors import UsageError
 from m4.models import vision
 from m4.models.config import VLOOMConfig
 from m4.models.language import tokens
+from m4.models.language.templates import read_chat_template
 from m4.models.loading.sources import changed_config, described_config, located, switch_off_dropout
+from m4.models.vision import features
 from m4.models.vision.backend import ImageSettings
 
 
@@ -26,6 +28,9 @@ def resolve(config: PreTrainedConfig, hub_options: dict[str, Any] | None = None)
             config.text_config = _language_config(config, hub_options)
         if config.num_pretrained_tokens is None:
             _resolve_vocabulary(config, hub_options)
+        if config.chat_template:
+            config.chat_template = read_chat_template(config.chat_template, hub_options)
+        _resolve_image_fit(config)
         _resolve_connector(config)
         if config.image_markup == "idefics3":
             _resolve_tiles(config)
@@ -70,10 +75,34 @@ def _resolve_encoder(config: PreTrainedConfig, hub_options: dict[str, Any]) -> N
             switch_off_dropout(config.vision_config, keep=params if isinstance(params, dict) else {})
     if getattr(config, "image_settings", None) is None:
         config.image_settings = ImageSettings(size=size or config.vision_config.image_size).model_dump(mode="json")
-    if getattr(config, "vision_width", None) is None or size not in (None, config.image_settings["size"]):
+    asked = getattr(config, "vision_feature_layer", None), getattr(config, "drop_class_token", False)
+    measured = getattr(config.vision_config, features.LAYER, None), hasattr(config.vision_config, features.SKIPPED)
+    resized = size not in (None, config.image_settings["size"])
+    if getattr(config, "vision_width", None) is None or resized or asked != measured:
         config.image_settings["size"] = size or config.image_settings["size"]
-        shape = vision.output_shape(config.vision_config, config.image_settings["size"])
-        config.vision_tokens, config.vision_width, config.vision_grid = shape
+        _measure_encoder(config)
+
+
+def _measure_encoder(config: PreTrainedConfig) -> None:
+    encoder = config.vision_config
+    for choice in (features.LAYER, features.SKIPPED):
+        vars(encoder).pop(choice, None)
+    if (layer := getattr(config, "vision_feature_layer", None)) is not None:
+        setattr(encoder, features.LAYER, layer)
+    shape = vision.output_shape(encoder, config.image_settings["size"])
+    config.vision_tokens, config.vision_width, config.vision_grid = shape
+    if getattr(config, "drop_class_token", False):
+        setattr(encoder, features.SKIPPED, config.vision_tokens - config.vision_grid**2)
+        config.vision_tokens = config.vision_grid**2
+
+
+def _resolve_image_fit(config: VLOOMConfig) -> None:
+    assert config.image_settings
+    mode = {"crop": "shortest", "stretch": "squash", "pad": "pad"}.get(config.image_fit)
+    if mode:
+        config.image_settings["resize"] = mode
+    if mode in ("squash", "pad"):
+        config.image_settings["crop_fraction"] = 1.0
 
 
 def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> None:
@@ -84,7 +113,7 @@ def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> Non
         if config.tokenizer_name:
             raise UsageError(f"tokenizer_name: {config.tokenizer_name!r} holds no tokenizer.")
         split, size = table, table + len(markup) + len(config.added_tokens)
-        config.image_token_id = table + 1
+        config.image_token_id = table + markup.index(tokens.IMAGE)
     else:
         # The tokenizer decides: the table's spare rows were never trained.
         split = min(len(tokenizer), table)

@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from m4.distributed import zero
 from m4.errors import UsageError, first_line
 from m4.models.loading.sources import located
 from m4.models.settings import parse_params
-from m4.models.vision import from_open_clip, from_timm, from_transformers
+from m4.models.vision import features, from_open_clip, from_timm, from_transformers
 from m4.models.vision.backend import Backend, EncoderRequest, ImageSettings
 
 _BY_PREFIX: dict[str, Backend] = {"timm:": from_timm, "open_clip:": from_open_clip}
@@ -56,7 +57,9 @@ def describe_encoder(
 def build_encoder(config: PreTrainedConfig, dtype: torch.dtype) -> nn.Module:
     """A whole encoder with random weights. Constructors of several libraries fail inside `zero.Init`."""
     with zero.unsharded(), local_torch_dtype(torch.float32):
-        return _ready(_backend_of(config).build(config), dtype)
+        encoder = _backend_of(config).build(config)
+        features.end_at_feature_layer(encoder, config)
+        return _ready(encoder, dtype)
 
 
 def load_encoder(
@@ -71,7 +74,8 @@ def load_encoder(
 def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tensor:
     """(pictures, 3, size, size) to (pictures, tokens, width), in the encoder's dtype even under autocast."""
     dtype = next(encoder.parameters()).dtype
-    return _backend_of(config).encode(encoder, pixels.to(dtype)).to(dtype)
+    tokens = _backend_of(config).encode(encoder, pixels.to(dtype)).to(dtype)
+    return tokens[:, getattr(config, features.SKIPPED, 0) :]
 
 
 def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:
@@ -79,7 +83,12 @@ def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, i
     try:
         with zero.unsharded(), torch.device("meta"), torch.no_grad():
             encoder = build_encoder(deepcopy(config), torch.float32).eval()
-            _, tokens, width = encode(encoder, config, torch.empty(1, 3, image_size, image_size)).shape
+            run = partial(encode, encoder, config, torch.empty(1, 3, image_size, image_size))
+            _, tokens, width = run().shape
+            if hasattr(config, features.LAYER):
+                features.check_nothing_follows(encoder, run)
+    except UsageError:
+        raise
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         raise UsageError(f"The encoder cannot take pictures of {image_size} pixels: {first_line(error)}") from error
     grid, patch = math.isqrt(tokens), getattr(config, "patch_size", None)

@@ -15,8 +15,9 @@ class ImageSettings(Settings):
 
     size: PositiveInt
     # squash: stretch to the square. shortest: scale the short edge and crop the centre. longest: scale the long edge
-    # and pad. tiles: scale the long edge to longest_edge and, if split, stretch to whole tiles, as Idefics3 does.
-    resize: Literal["squash", "shortest", "longest", "tiles"] = "squash"
+    # and pad with black. pad: pad to a square with the mean colour and then scale, as LLaVA does. tiles: scale the long
+    # edge to longest_edge and, if split, stretch to whole tiles, as Idefics3 does.
+    resize: Literal["squash", "shortest", "longest", "pad", "tiles"] = "squash"
     longest_edge: PositiveInt | None = None
     split: bool = True
     # The picture is scaled to size / crop_fraction before the centre is cropped.

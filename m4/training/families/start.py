@@ -18,7 +18,7 @@ from m4.training.adapters import add_lora, plain_name
 from m4.training.checkpoints.as_model import description_of, load_model, weights_at
 from m4.training.config.settings import RunSettings
 
-_CHANGEABLE = ("freeze_", "max_tiles_per_side")
+_CHANGEABLE = ("freeze_", "max_tiles_per_side", "chat_template", "image_fit")
 _VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")
 
 
@@ -63,7 +63,8 @@ def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[VLOOMForCausalLM,
         if name not in _VOCABULARY and value != getattr(model.config, name):
             raise UsageError(
                 f"model.{name} is {value!r}, but {run.model.pretrained} was built with "
-                f"{getattr(model.config, name)!r}. With pretrained, only freezing, tiles and the vocabulary can change."
+                f"{getattr(model.config, name)!r}. With pretrained, only freezing, the vocabulary, the chat template "
+                "and how images are fitted or tiled can change."
             )
     if settings.keys() & _VOCABULARY:
         add_tokens(processor.tokenizer, (), run.model.added_tokens)

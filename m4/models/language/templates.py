@@ -1,0 +1,44 @@
+"""Finding the chat template that a user has named."""
+
+from pathlib import Path
+from typing import Any
+
+from m4.errors import UsageError
+from m4.models.loading.sources import PINS, Source
+
+TEMPLATE_FILE = "chat_template.jinja"
+_JSON_FILES = ("chat_template.json", "processor_config.json", "tokenizer_config.json")
+
+
+def read_chat_template(given: str, hub_options: dict[str, Any]) -> str:
+    """`given` is a template, a file, or a model's folder or hub id."""
+    if _is_jinja(given):
+        return given
+    path = Path(given)
+    if path.is_file():
+        source, names = Source(str(path.parent)), (path.name,)
+        found = _first_template(source, names)
+    else:
+        source = Source(given, {key: value for key, value in hub_options.items() if key not in PINS})
+        try:
+            found = _first_template(source, (TEMPLATE_FILE, *_JSON_FILES))
+        except UsageError as error:
+            raise UsageError(f"chat_template is neither a Jinja template nor a file. {error}") from error
+    if not isinstance(found, str) or not _is_jinja(found):
+        raise UsageError(f"chat_template: {given!r} holds no chat template.")
+    return found
+
+
+def _first_template(source: Source, names: tuple[str, ...]) -> Any:
+    for name in names:
+        if not name.endswith(".json") and (file := source.file(name)):
+            with source.reading(name):
+                return file.read_text("utf-8-sig")
+        if name.endswith(".json") and (found := (source.json(name) or {}).get("chat_template")):
+            # A tokenizer may have several, by name.
+            return {each["name"]: each["template"] for each in found}.get("default") if type(found) is list else found
+    return None
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
