@@ -32,6 +32,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("m4-vloom")
     if name not in _HOMES:
         raise AttributeError(f"module 'm4' has no attribute {name!r}")
     if name.startswith("VLOOM"):

@@ -1,13 +1,15 @@
 """The entry point. Commands import what they need when they run, so that `--help` is instant."""
 
-import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import m4
 from m4.cli import chat, data, evaluate, export, generate, hub, plan, report, selftest, submit, train
 from m4.errors import UsageError
+from m4.progress import messages_shown
 
 app = typer.Typer(
     help="Build a vision-language model from two pretrained models, and train it.",
@@ -33,11 +35,16 @@ app.command("eval")(evaluate.evaluate)
 app.add_typer(data.app, name="data")
 
 
-class _StandardError(logging.Handler):
-    """Looks `sys.stderr` up for each line: a progress bar swaps it."""
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vloom {m4.__version__}")
+        raise typer.Exit
 
-    def emit(self, record: logging.LogRecord) -> None:
-        print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None: ...
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -47,13 +54,9 @@ def main(arguments: list[str] | None = None) -> None:
     ]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logger = logging.getLogger("m4")
-    logger.handlers, logger.propagate = [_StandardError()], False
-    logger.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="vloom")
+        with messages_shown(always=True):
+            app(arguments, prog_name="vloom")
     except (UsageError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
-    finally:
-        logger.handlers, logger.propagate = [], True
