@@ -17,7 +17,7 @@ from benchmarks.shared import Setting
 from m4 import VLOOMProcessor
 from m4.data.collate import Collator
 from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Lane
+from m4.data.lane import Feed, Lane
 from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from m4.processing.images import load_image
@@ -60,7 +60,7 @@ def loading_ours(setting: Setting) -> dict:
     encoder = _encoder(setting, "jpegs", packing=False)
 
     def batches():
-        lane = Lane(open_sources(encoder.settings)[0], encoder, 0, 0, 1, None)
+        lane = Lane(Feed(open_sources(encoder.settings)[0], 0, 1), encoder, 0, None)
         collate = Collator(encoder, encoder.settings, encoder.settings.train)
         while True:
             batch = collate([lane.packer.next_row() for _ in range(BATCH)])
@@ -93,7 +93,7 @@ def resuming(setting: Setting, copies: int) -> dict:
     def lanes(cursors):
         sources = open_sources(encoder.settings)[0]
         sources[0].fingerprint()
-        return [Lane(sources, encoder, 0, index, 4, cursor) for index, cursor in enumerate(cursors)]
+        return [Lane(Feed(sources, 0, 4), encoder, index, cursor) for index, cursor in enumerate(cursors)]
 
     running, seconds = lanes([None] * 4), []
     for _ in range(5):

@@ -24,9 +24,9 @@ class Text:
 
 @dataclass(frozen=True)
 class Picture:
-    """A picture that is not decoded until it is needed. A callable fetches its bytes."""
+    """A picture that is not decoded until it is needed. A callable fetches or makes it."""
 
-    source: Path | bytes | Image.Image | Callable[[], bytes]
+    source: Path | bytes | Image.Image | Callable[[], bytes | Image.Image]
 
     def load(self, max_pixels: int = MAX_PIXELS) -> Image.Image:
         return load_image(self.content(), max_pixels)

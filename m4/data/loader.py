@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from m4.compat.torch import stop_workers
 from m4.data.collate import Batch, Collator
 from m4.data.dataset import Dataset
-from m4.data.lane import Cursor, Lane
+from m4.data.lane import Cursor, Feed, Lane
 from m4.data.order import Address, shuffled
 from m4.data.packing import Row
 from m4.distributed.devices import map_leaves
@@ -47,10 +47,8 @@ class Share:
 
 @dataclass
 class Lanes(IterableDataset[Share | UsageError]):
-    datasets: list[Dataset]
+    feed: Feed
     collate: Collator
-    seed: int
-    total: int
     # The lanes to run, and where each starts.
     cursors: dict[int, Cursor | None]
     # The lanes of each micro-batch. A rank with fewer rows than the others has some with none.
@@ -61,11 +59,9 @@ class Lanes(IterableDataset[Share | UsageError]):
         mine = self._dealt(worker.id, worker.num_workers) if worker else list(self.cursors)
         whole = {n: group for n, group in enumerate(self.micro_batches) if group and set(group) <= set(mine)}
         try:
-            lanes = {
-                i: Lane(self.datasets, self.collate.encoder, self.seed, i, self.total, self.cursors[i]) for i in mine
-            }
+            lanes = {index: Lane(self.feed, self.collate.encoder, index, self.cursors[index]) for index in mine}
             while True:
-                rows = {index: lane.packer.next_row() for index, lane in lanes.items()}
+                rows = {index: lane.next_row() for index, lane in lanes.items()}
                 batches = {n: self.collate([rows.pop(index) for index in group]) for n, group in whole.items()}
                 share = Share(batches, rows, {index: lane.cursor for index, lane in lanes.items()})
                 yield share.shipped() if worker else share

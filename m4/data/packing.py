@@ -76,19 +76,29 @@ class Packer:
     def next_row(self) -> Row:
         row, room = Row(), self.encoder.settings.seq_len
         while piece := self._take(row, room):
-            try:
-                pixels = [self.encoder.pixels(picture) for picture in piece.tokens.pictures]
-            except UsageError as error:
-                row.skips.append(Skip(piece.origin, first_line(error)))
-                self.pending = [
-                    other for other in self.pending if (other.source, other.address) != (piece.source, piece.address)
-                ]
+            if (pixels := self._decoded(piece, row)) is None:
                 continue
             row.segments.append(piece.decoded(np.concatenate(pixels) if pixels else None))
             room -= len(piece.tokens)
             if not self.encoder.settings.packing or room < 2:
                 break
         return row
+
+    def skip_to_a_good_piece(self, row: Row) -> None:
+        """Afterwards, if any piece is left, the next row will not be empty."""
+        self._fill(row, 1)
+        while self.pending and self._decoded(self.pending[0], row) is None:
+            self._fill(row, 1)
+
+    def _decoded(self, piece: Piece, row: Row) -> list[np.ndarray] | None:
+        """A piece's pictures. If one is bad, the rest of its record is dropped, and noted in `row`."""
+        try:
+            return [self.encoder.pixels(picture) for picture in piece.tokens.pictures]
+        except UsageError as error:
+            row.skips.append(Skip(piece.origin, first_line(error)))
+            record = piece.source, piece.address
+            self.pending = [other for other in self.pending if (other.source, other.address) != record]
+            return None
 
     def _take(self, row: Row, room: int) -> Piece | None:
         self._fill(row, 1)

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from m4.code import NamedCode
 from m4.models.settings import Location
 from m4.schema import Settings
 
@@ -25,7 +26,7 @@ class SourceSettings(Settings):
     name: str | None = None
     """What the source is called in the metrics. Default: the end of its path."""
     weight: PositiveFloat = 1.0
-    """The source's share of the documents, relative to the others'."""
+    """The source's share of the documents, relative to the others'. Not used with `train.epochs`."""
     loss_weight: NonNegativeFloat = 1.0
     """What the loss of its tokens is multiplied by."""
     columns: dict[str, str] = {}
@@ -96,6 +97,8 @@ class DataSettings(EncodingSettings):
     """Where the padding goes."""
     max_skipped_share: float = Field(0.25, ge=0, lt=1)
     """The run stops when more than this share of the records so far were bad."""
+    augment: NamedCode | None = None
+    """A function `(PIL image, numpy Generator) -> PIL image` for training images, seeded by the record and epoch."""
     workers: NonNegativeInt | None = None
     """Loading processes for each rank. Default: 4 beside a GPU, none on a CPU."""
 

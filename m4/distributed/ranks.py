@@ -93,3 +93,8 @@ def on_main(action: Callable[[], T]) -> T:
     """Run an action on the first rank and share its result, or its failure."""
     results: list[Any] = on_each(lambda: action() if is_main() else None)
     return results[0]
+
+
+def interleaved(shares: list[list[T]]) -> list[T]:
+    """Undo dealing a list out to the ranks."""
+    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]

@@ -83,7 +83,7 @@ class Evaluation:
         chosen = [everything[n] if self.prompt is None else everything[n].asked(self.prompt) for n in numbers]
         with ThreadPoolExecutor() as threads:
             mine = list(threads.map(problem, chosen[ranks.rank() :: ranks.world_size()]))
-        problems = _interleaved(ranks.gather(mine))
+        problems = ranks.interleaved(ranks.gather(mine))
         skips += filter(None, problems)
         if all(problems):
             raise UsageError(f"The data has no usable sample.{describe_skips(skips)}")
@@ -103,7 +103,7 @@ class Evaluation:
                     found.append(prediction | ({"shots": [example.origin for example in examples]} if examples else {}))
             return found
 
-        return _interleaved(ranks.on_each(my_share))
+        return ranks.interleaved(ranks.on_each(my_share))
 
     def _scores(self, task: Task, samples: list[Sample], predictions: list[Prediction], prefix: str) -> dict[str, Any]:
         metrics = task.score(samples, predictions)
@@ -111,8 +111,3 @@ class Evaluation:
             f"{prefix}metrics": {name: metric.value for name, metric in metrics.items()},
             f"{prefix}intervals": {name: metric.interval(self.seed) for name, metric in metrics.items()},
         }
-
-
-def _interleaved(shares: list[list[Any]]) -> list[Any]:
-    """Undo dealing a list out to the ranks."""
-    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]

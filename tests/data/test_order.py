@@ -12,7 +12,7 @@ from m4.data.collate import Collator
 from m4.data.dataset import Dataset
 from m4.data.document import Document, Picture, Text
 from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Lane
+from m4.data.lane import Feed, Lane
 from m4.data.order import Stream
 from m4.data.readers.shards import ListShard
 from m4.data.settings import DataSettings
@@ -61,7 +61,7 @@ def test_in_an_epoch_each_record_goes_to_exactly_one_lane(sizes, lanes, seed):
 def test_packing_places_every_piece_of_an_epoch_once(lengths, packing):
     encode, listed = encoder(packing=packing), documents(lengths)
     expected = Counter(tuple(piece.ids) for document in listed for piece in encode.pieces(document))
-    lane = Lane([dataset(listed)], encode, 0, 0, 1, None)
+    lane = Lane(Feed([dataset(listed)], 0, 1), encode, 0, None)
     rows = [lane.packer.next_row() for _ in range(expected.total())]
     assert all(0 < sum(len(segment.ids) for segment in row.segments) <= 40 for row in rows)
     assert packing or {len(row.segments) for row in rows} == {1}
@@ -72,10 +72,10 @@ def test_packing_places_every_piece_of_an_epoch_once(lengths, packing):
 def test_a_cursor_continues_exactly(lengths, stop):
     encode, listed = encoder(train=["a", {"path": "b", "weight": 2}]), documents(lengths)
     sources = [dataset(listed), dataset(listed[:3], listed[3:])]
-    lane = Lane(sources, encode, 1, 1, 2, None)
+    lane = Lane(Feed(sources, 1, 2), encode, 1, None)
     for _ in range(stop):
         lane.packer.next_row()
-    resumed = Lane(sources, encode, 1, 1, 2, json.loads(json.dumps(lane.cursor)))
+    resumed = Lane(Feed(sources, 1, 2), encode, 1, json.loads(json.dumps(lane.cursor)))
     for _ in range(4):
         assert summary(resumed.packer.next_row()) == summary(lane.packer.next_row())
 
@@ -83,7 +83,7 @@ def test_a_cursor_continues_exactly(lengths, stop):
 @given(LENGTHS, st.sampled_from(["left", "right"]), st.sampled_from([None, 48]), st.booleans(), st.booleans())
 def test_collating_keeps_every_token_label_and_picture(lengths, side, fixed, packs, joins):
     encode = encoder(padding_side=side, pad_to_length=fixed, train=[{"path": "a", "loss_weight": 0.5}])
-    lane = Lane([dataset(documents(lengths))], encode, 0, 0, 1, None)
+    lane = Lane(Feed([dataset(documents(lengths))], 0, 1), encode, 0, None)
     rows = [lane.packer.next_row() for _ in range(3)]
     batch = Collator(encode, encode.settings, encode.settings.train, packs, packs and joins)(rows)
     inputs, pictures = batch.inputs, batch.pictures.stacked().tolist() if batch.pictures else []
@@ -99,17 +99,17 @@ def test_collating_keeps_every_token_label_and_picture(lengths, side, fixed, pac
 
 def test_a_mixture_follows_its_weights():
     encode = encoder(train=["a", {"path": "b", "weight": 3}], packing=False)
-    lane = Lane([dataset(documents([5])), dataset(documents([5]))], encode, 0, 0, 1, None)
+    lane = Lane(Feed([dataset(documents([5])), dataset(documents([5]))], 0, 1), encode, 0, None)
     assert 0.7 < sum(lane.packer.next_row().segments[0].source for _ in range(600)) / 600 < 0.8
 
 
 def test_a_resume_opens_no_more_shards_when_there_are_ten_times_as_many():
     def opened_to_resume(count):
         shards, opened = [documents([7] * 200)] * count, []
-        lane = Lane([dataset(*shards)], encoder(), 0, 0, 2, None)
+        lane = Lane(Feed([dataset(*shards)], 0, 2), encoder(), 0, None)
         for _ in range(150):
             lane.packer.next_row()
-        Lane([dataset(*shards, opened=opened)], encoder(), 0, 0, 2, lane.cursor).packer.next_row()
+        Lane(Feed([dataset(*shards, opened=opened)], 0, 2), encoder(), 0, lane.cursor).packer.next_row()
         return len(opened)
 
     assert opened_to_resume(20) <= 2 and opened_to_resume(200) <= 2
