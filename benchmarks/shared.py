@@ -12,9 +12,9 @@ from m4.models.language import tokens
 from m4.training.config.settings import RunSettings
 from m4.training.logs import read_lines
 from m4.training.memory import peak_gib
-from m4.training.optimizer import lr_factor
 from m4.training.preview import Preview
 from m4.training.run import train
+from m4.training.schedule import lr_factor
 
 
 @dataclass(frozen=True)

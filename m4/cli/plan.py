@@ -37,7 +37,6 @@ def plan(
         for stage, memory in enumerate(found.memory)
     ]
     print_table(("ZeRO stage", "weights", "gradients", "optimiser", "activations", "total"), stages)
-    print(
-        f"Up to {found.tokens_per_step:,} tokens per step, in {found.accumulation} micro-batch(es) on each device; "
-        f"{found.tokens_per_step * run.train.steps:,} in {run.train.steps:,} steps."
-    )
+    steps, each = run.train.steps, found.tokens_per_step
+    length = f"{each * steps:,} in {steps:,} steps" if steps else f"as many steps as {run.train.epochs} epoch(s) take"
+    print(f"Up to {each:,} tokens per step, in {found.accumulation} micro-batch(es) on each device; {length}.")

@@ -1,6 +1,5 @@
 """AdamW with a learning rate for each part of the model, and the schedule."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -48,13 +47,3 @@ def set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
 def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"] * factor
-
-
-def lr_factor(settings: TrainSettings, step: int) -> float:
-    """The share of the peak rate at a step, counted from 1."""
-    warmup = min(2000, settings.steps // 20) if settings.warmup_steps is None else settings.warmup_steps
-    if step <= warmup:
-        return step / warmup
-    progress = (step - warmup - 1) / max(1, settings.steps - warmup - 1)
-    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[settings.schedule]
-    return settings.min_lr_ratio + (1 - settings.min_lr_ratio) * left

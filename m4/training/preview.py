@@ -11,6 +11,7 @@ from m4.data.settings import source_names
 from m4.processing.processor import VLOOMProcessor
 from m4.training.config.settings import RunSettings
 from m4.training.families.start import weightless_model
+from m4.training.feed import open_feed
 
 ROWS_FOR_FILL = 200
 
@@ -23,9 +24,10 @@ class Preview:
 
     def rows(self, count: int, lanes: int | None = None) -> list[Row]:
         """The run's first rows, from all of its lanes or from the first few."""
-        total, seed = self.run.train.global_batch_size, self.run.train.seed
-        made = [Lane(self.train, self.encoder, seed, index, total, None) for index in range(min(total, lanes or count))]
-        return [made[index % len(made)].packer.next_row() for index in range(count)]
+        feed = open_feed(self.run, self.train)
+        made = [Lane(feed, self.encoder, index, None) for index in range(min(feed.lanes, lanes or count))]
+        rows = (made[index % len(made)].next_row() for index in range(count))
+        return [row for row in rows if row.segments]
 
     def check(self, limit: int | None) -> dict[str, Any]:
         data = self.run.data

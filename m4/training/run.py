@@ -35,6 +35,7 @@ from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
 from m4.training.families import Family, FamilyBuilder
 from m4.training.families.composed import Composed
+from m4.training.feed import open_feed
 from m4.training.memory import give_freed_tensors_back
 from m4.training.optimizer import make_optimizer, trainable
 from m4.training.precision import dtype_for, unrounded
@@ -74,7 +75,7 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
             stack.callback(callback.close)
         status = trainer.train()
         if status == FINISHED:
-            _write_final(folder, settings.steps)
+            _write_final(folder, trainer.step)
         else:
             logger.info("Saved at step %d. The same command resumes.", trainer.step)
         for callback in trainer.callbacks:
@@ -101,10 +102,11 @@ def _assemble(
     if checkpoint:
         logger.info("Resuming from step %d.", checkpoint.progress.step)
         identity |= checkpoint.identity
+    progress = checkpoint.progress if checkpoint else Progress()
+    feed = open_feed(run, datasets, progress.shard_sizes)
+    progress.rollback, progress.shard_sizes = run_folder.rollback_of(run), feed.epochs.sizes if feed.epochs else None
     family = build(run, dtype, checkpoint)
     _announce(family.model)
-    progress = checkpoint.progress if checkpoint else Progress()
-    progress.rollback = run_folder.rollback_of(run)
 
     ranks.on_main(lambda: run_folder.prepare(run, progress.step))
     originals = family.original_weights if dtype == torch.bfloat16 else None
@@ -123,7 +125,7 @@ def _assemble(
             engine.write(trained[name], "weights", value)
     if run.train.compile:
         compile_blocks(family.blocks())
-    return Trainer(run, family, engine, device, datasets, callbacks, progress, identity, ceiling)
+    return Trainer(run, family, engine, device, feed, callbacks, progress, identity, ceiling)
 
 
 def _engine(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from m4.data.collate import Batch
-from m4.data.dataset import Dataset
+from m4.data.lane import Feed, records_done
 from m4.data.loader import Lanes, Loader
 from m4.data.settings import source_names
 from m4.data.tally import Tally, mean
@@ -24,7 +24,7 @@ from m4.training.config.settings import RunSettings
 from m4.training.engines import Engine
 from m4.training.families import Family
 from m4.training.memory import peak_gib
-from m4.training.optimizer import lr_factor
+from m4.training.schedule import Schedule
 from m4.training.status import FINISHED, INTERRUPTED, STOPPED
 
 # Where ranks ask for different ends, the later one here wins.
@@ -39,7 +39,7 @@ class Trainer:
     family: Family
     engine: Engine
     device: torch.device
-    datasets: list[Dataset]
+    feed: Feed
     callbacks: list[Callback]
     progress: Progress
     identity: dict[str, Any]
@@ -49,7 +49,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self.model, self.folder = self.family.model, Path(self.settings.train.output_dir)
         # Of the latest step, over all ranks.
-        self.tally = Tally.empty(len(self.datasets))
+        self.tally = Tally.empty(len(self.feed.datasets))
+        self.schedule = Schedule(self.settings.train, self.feed.epochs, self.progress)
         self._end = 0
 
     @property
@@ -58,7 +59,7 @@ class Trainer:
 
     @property
     def is_last_step(self) -> bool:
-        return self.step == self.settings.train.steps
+        return self.schedule.is_over
 
     def is_due(self, interval: int) -> bool:
         return interval > 0 and self.step % interval == 0
@@ -88,11 +89,14 @@ class Trainer:
         settings, started = self.settings.train, time.perf_counter()
         batches = self._next_batches(loader)
         waited = time.perf_counter() - started
-        mine = sum((batch.tally for batch in batches), Tally.empty(len(self.datasets)))
+        if self.feed.epochs:
+            used = sum(records_done(cursor) for cursor in loader.cursors.values() if cursor)
+            self.progress.records = int(ranks.summed([used])[0])
+        mine = sum((batch.tally for batch in batches), Tally.empty(len(self.feed.datasets)))
         tally = self.tally = mine.over_ranks()
 
         sums = self._accumulate(batches, tally.total("learned_tokens"))
-        factor = lr_factor(settings, self.step)
+        factor = self.schedule.factor()
         results = torch.cat([sums, self.engine.update(factor).double().view(1)])
         if self.device.type == "cuda" and not self.is_last_step:
             asked = time.perf_counter()
@@ -112,6 +116,7 @@ class Trainer:
             "objective": mean(objective, 1),
             "lr": settings.lr * factor,
             "grad_norm": norm if math.isfinite(norm) else None,
+            **({"epoch": self.progress.records / sum(self.feed.epochs.totals)} if self.feed.epochs else {}),
             "batch": self.progress.batches,
             "padding_share": 1 - tokens / tally.positions,
             "data_seconds": waited,
@@ -126,7 +131,7 @@ class Trainer:
         # Seeded afresh, dropout needs no saved state to resume exactly.
         seeds = np.random.SeedSequence([self.settings.train.seed, self.step, ranks.rank()])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        sums = torch.zeros(len(self.datasets) + 1, dtype=torch.float64, device=self.device)
+        sums = torch.zeros(len(self.feed.datasets) + 1, dtype=torch.float64, device=self.device)
         for number, batch in enumerate(send_ahead(batches, self.device), 1):
             loss_of = partial(self.family.loss, batch=batch, learned_tokens=learned_tokens)
             losses = self.engine.accumulate(loss_of, last=number == len(batches))
@@ -146,9 +151,7 @@ class Trainer:
         mine = list(range(ranks.rank(), total, ranks.world_size()))
         groups = [mine[index * size : (index + 1) * size] for index in range(settings.accumulation(ranks.world_size()))]
         starts = {lane: cursors[lane] if cursors else None for lane in mine}
-        lanes = Lanes(
-            self.datasets, self.family.collator(self.settings.data.train), settings.seed, total, starts, groups
-        )
+        lanes = Lanes(self.feed, self.family.collator(self.settings.data.train), starts, groups)
         workers = self.settings.data.workers
         return Loader(lanes, (4 if on_gpu else 0) if workers is None else workers, pinned=on_gpu)
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.training.config.file import load_run
 from m4.training.config.settings import TrainSettings
-from m4.training.optimizer import lr_factor
 from m4.training.preview import Preview
+from m4.training.schedule import lr_factor
 from tests.runs import ROOT, column, train, vloom, write_config, write_jsonl, write_pairs
 from tests.tiny import FUSIONS, picture, prompt
 

@@ -28,7 +28,7 @@ STATE_FILE = "state.json"
 
 @dataclass
 class Progress:
-    """Where a run stands. The schedule and the random generators are functions of `step` and the seed."""
+    """Where a run stands. The random generators are functions of `step` and the seed."""
 
     step: int = 0
     # Steps that changed the weights.
@@ -42,6 +42,12 @@ class Progress:
     cursors: list[Any] = field(default_factory=list)
     # The resume_from_step and skip_batches that this line of checkpoints descends from.
     rollback: Any = None
+    # Only in a run of epochs: the size of each source's shards, the records used up, those that were when the
+    # warm-up ended, and the warm-up that the first step's estimate gave.
+    shard_sizes: list[list[int]] | None = None
+    records: int = 0
+    records_at_peak: int = 0
+    default_warmup: int | None = None
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,17 @@ from m4.data.dataset import Dataset
 from m4.data.places import Place, fingerprint
 from m4.distributed import ranks
 from m4.errors import UsageError
-from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint
+from m4.models.settings import ModelSettings
+from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from m4.training.config.file import dump_run
-from m4.training.config.settings import RunSettings
+from m4.training.config.settings import RunSettings, TrainSettings
 from m4.training.logs import METRICS_FILE
 
 logger = logging.getLogger(__name__)
 
 _NAMED_MODELS = ("pretrained", "language_model_name", "vision_model_name", "tokenizer_name")
+# The two deal the records out in different orders.
+_LENGTH = "The run's measure of length"
 
 
 @contextmanager
@@ -66,6 +69,7 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
     identity["data.train"] = f"{len(datasets)} sources"
     identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
     identity |= {f"train.{key}": getattr(run.train, key) for key in ("global_batch_size", "seed")}
+    identity[_LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
     return json.loads(json.dumps(identity))
 
 
@@ -76,9 +80,12 @@ def _content_of(folder: Path) -> str | None:
 
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     differences = []
-    # A setting that a later release adds is not in an earlier checkpoint. These are there only when they are set.
-    optional = "model." if "model.pretrained" in before | now else "model.lora"
-    for key in before.keys() & now.keys() | {key for key in before | now if key.startswith(optional)}:
+    # A setting that a later release adds is not in an earlier checkpoint, whose run had its default.
+    defaults: dict[str, Any] = {_LENGTH: "train.steps"}
+    if "model.pretrained" not in before | now:
+        defaults |= {f"model.{key}": value for key, value in ModelSettings().model_dump().items()}
+    before = defaults | before
+    for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"name", "content"}:
             if old["content"] and new["content"]:
@@ -109,9 +116,17 @@ def starting_point(run: RunSettings, identity: dict[str, Any]) -> Checkpoint | N
         checkpoint = Checkpoint.open(available[wanted])
     if checkpoint:
         check_same_run(folder, checkpoint.identity, identity)
-        if checkpoint.progress.step > run.train.steps:
-            raise UsageError(f"{folder} is at step {checkpoint.progress.step}, beyond train.steps={run.train.steps}.")
+        _check_length(folder, checkpoint.progress, run.train)
     return checkpoint
+
+
+def _check_length(folder: Path, progress: Progress, settings: TrainSettings) -> None:
+    if settings.steps and progress.step > settings.steps:
+        raise UsageError(f"{folder} is at step {progress.step}, beyond train.steps={settings.steps}.")
+    if settings.epochs:
+        begun = 1 + max(epoch for cursor in progress.cursors for epoch, _ in cursor["streams"])
+        if begun > settings.epochs:
+            raise UsageError(f"{folder} has begun epoch {begun}, beyond train.epochs={settings.epochs}.")
 
 
 def rollback_of(run: RunSettings) -> list[Any] | None:

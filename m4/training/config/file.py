@@ -40,7 +40,15 @@ def load_run(path: Path, overrides: Sequence[str] = ()) -> RunSettings:
         raise UsageError(f"{path} must hold the sections model, data and train.")
     for override in overrides:
         _apply(values, override)
+    _drop_replaced_length(values, overrides)
     return RunSettings.parse(values)
+
+
+def _drop_replaced_length(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    given = {override.partition("=")[0] for override in overrides}
+    for kept, other in (("steps", "epochs"), ("epochs", "steps")):
+        if f"train.{kept}" in given and f"train.{other}" not in given and values["train"].get(kept):
+            values["train"].pop(other, None)
 
 
 def load_source(path: str, changes: Sequence[str] = ()) -> tuple[SourceSettings, Limits]:

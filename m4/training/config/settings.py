@@ -10,6 +10,11 @@ from m4.models.settings import Location, ModelSettings
 from m4.schema import Settings
 
 FORMAT_VERSION = 1
+_TASK_METRICS = {
+    "caption": ("cider", "bleu", "exact_match"),
+    "vqa": ("vqa_accuracy", "anls"),
+    "classify": ("accuracy",),
+}
 
 
 class LoraSettings(Settings):
@@ -47,8 +52,10 @@ class RunModelSettings(ModelSettings):
 class TrainSettings(Settings):
     output_dir: Location
     """The run's folder. If it holds a checkpoint, the run resumes."""
-    steps: PositiveInt
-    """Optimiser steps in all."""
+    steps: PositiveInt | None = None
+    """Optimiser steps in all. Set this or `epochs`; an override of one replaces the other."""
+    epochs: PositiveInt | None = None
+    """Train on every record of every source exactly so many times."""
     global_batch_size: PositiveInt = 8
     """Rows in a step, over all ranks."""
     micro_batch_size: PositiveInt = 1
@@ -106,6 +113,10 @@ class TrainSettings(Settings):
     """Steps between validations. Default: `save_every`. The last step always has one."""
     validation_samples: NonNegativeInt = 4
     """Pictures that are captioned at each validation, for the report."""
+    validation_task: Literal["caption", "vqa", "classify"] | None = None
+    """A task of `vloom eval` to score at each validation, as `val_cider`, `val_accuracy` and so on."""
+    validation_task_samples: PositiveInt = 100
+    """How many samples of each validation source it scores, at most."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
     """Where else the metrics go."""
     tracker_project: str = "vloom"
@@ -136,6 +147,8 @@ class TrainSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("Set one of train.steps and train.epochs.")
         if not self.zero_stage and (self.offload_optimizer or self.deepspeed):
             raise ValueError("offload_optimizer and deepspeed need zero_stage 1, 2 or 3.")
         if self.offload_parameters and self.zero_stage != 3:
@@ -145,6 +158,10 @@ class TrainSettings(Settings):
         if any(first > last for first, last in self.skip_batches):
             raise ValueError("Each range in skip_batches must be [first, last], with first no later than last.")
         return self
+
+    @property
+    def task_metrics(self) -> list[str]:
+        return [f"val_{name}" for name in _TASK_METRICS[self.validation_task]] if self.validation_task else []
 
     def accumulation(self, world_size: int) -> int:
         """Micro-batches in a step. Every rank runs as many as the busiest."""

@@ -41,6 +41,7 @@ class Reference:
         settings, weights = self.run.train, list(trainable(self.model).values())
         optimizer = torch.optim.AdamW(weights, settings.lr, (settings.adam_beta1, settings.adam_beta2), weight_decay=0)
         width, steps = settings.global_batch_size, []
+        assert settings.steps
         rows = self.preview.rows(width * settings.steps, lanes=width)
         for start in range(0, len(rows), width):
             loss = self.backward(rows[start : start + width])

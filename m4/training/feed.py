@@ -1,0 +1,23 @@
+"""What a run reads: its sources, for how long, and with which changes to their pictures."""
+
+import logging
+
+from m4.data.augmentation import Augmentation
+from m4.data.dataset import Dataset
+from m4.data.epochs import Epochs, count_records
+from m4.data.lane import Feed
+from m4.training.config.settings import RunSettings
+
+logger = logging.getLogger(__name__)
+
+
+def open_feed(run: RunSettings, datasets: list[Dataset], shard_sizes: list[list[int]] | None = None) -> Feed:
+    """Every rank calls this. `shard_sizes` are those that an earlier launch counted."""
+    data, settings, epochs = run.data, run.train, None
+    augmentation = data.augment and Augmentation.tried(data.augment, settings.seed, data.max_pixels)
+    if settings.epochs:
+        epochs = Epochs(settings.epochs, shard_sizes or count_records(datasets))
+        logger.info("An epoch is %s records: each record of each source, once.", f"{sum(epochs.totals):,}")
+        if len({source.weight for source in data.train}) > 1:
+            logger.warning("With train.epochs the sources' weights are not used. To repeat a source, list it again.")
+    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation)
