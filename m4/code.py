@@ -119,8 +119,8 @@ def blamed(key: str, what: str) -> Iterator[None]:
     """Turn a failure in a user's code into one line, which names the setting and the line that failed."""
     try:
         yield
-    except UsageError as error:
-        raise UsageError(f"{key}: {what}: {error}") from error
+    except UsageError:
+        raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         ours = ("site-packages", "<frozen", str(Path(__file__).parent), str(Path(os.__file__).parent))

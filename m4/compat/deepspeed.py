@@ -47,5 +47,15 @@ def skip_shared_memory_op() -> None:
 
 
 def link_optimizer_state(sharder: Any) -> None:
-    """Stages 1 and 2 map parameters to their moments only after the first step, unless asked."""
+    """Stages 1 and 2 map parameters to their state only after the first step, unless asked."""
     sharder._lazy_init_hp_params_optimizer_state()
+
+
+def flat_pieces(sharder: Any, stage: int) -> list[list[torch.Tensor]]:
+    """For each of the optimiser's groups, the fp32 tensors that it steps in place of the parameters."""
+    if stage < 3:
+        return [[piece] for piece in sharder.single_partition_of_fp32_groups]
+    pieces: list[list[torch.Tensor]] = [[] for _ in sharder.optimizer.param_groups]
+    for index, piece in enumerate(sharder.fp32_partitioned_groups_flat):
+        pieces[sharder.sub_group_to_group_id[index]].append(piece)
+    return pieces

@@ -25,9 +25,12 @@ def flash_varlen(
 
 
 def step_unless(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
-    """A fused optimiser's step, which the device leaves out if `skip` is true. GradScaler asks in the same way."""
-    vars(optimizer).update(found_inf=skip.float(), grad_scale=None)
-    optimizer.step()
+    """A fused optimiser leaves its step out on the device, asked as GradScaler asks. For others the host waits."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        vars(optimizer).update(found_inf=skip.float(), grad_scale=None)
+        optimizer.step()
+    elif not skip:
+        optimizer.step()
 
 
 def stop_workers(loader_iterator: Any) -> None:

@@ -6,6 +6,7 @@ import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -37,6 +38,15 @@ def parse_params(value: Any) -> dict[str, Any]:
     return dict(parsed)
 
 
+def _as_json(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(values))
+    except TypeError as error:
+        raise UsageError(f"They are saved with the run, so they must be plain values. {error}.") from None
+
+
+# For the constructors of a user's classes.
+JsonParams = Annotated[dict[str, Any], AfterValidator(_as_json)]
 Params = Annotated[dict[str, Any], BeforeValidator(parse_params)]
 Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 

@@ -38,6 +38,7 @@ from m4.training.families.composed import Composed
 from m4.training.feed import open_feed
 from m4.training.memory import give_freed_tensors_back
 from m4.training.optimizer import make_optimizer, trainable
+from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
 from m4.training.precision import dtype_for, unrounded
 from m4.training.speed import compile_blocks, matmul_flops
 from m4.training.status import FINISHED
@@ -70,6 +71,7 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         ranks.on_main(lambda: stop.record(None))
 
         trainer = _assemble(run, build, callbacks, stop, device, dtype, zero_config)
+        stack.callback(trainer.engine.close)
         for callback in trainer.callbacks:
             callback.on_start(trainer)
             stack.callback(callback.close)
@@ -94,6 +96,7 @@ def _assemble(
 ) -> Trainer:
     # The data first: a wrong path should not wait for a large model to load.
     check_trackers(run)
+    traits = try_optimizer(run.train, device)
     datasets, validation = open_sources(run.data)
     identity = ranks.on_main(lambda: run_folder.run_identity(run, datasets))
     checkpoint = run_folder.starting_point(run, identity)
@@ -112,7 +115,7 @@ def _assemble(
     originals = family.original_weights if dtype == torch.bfloat16 else None
     if checkpoint is None:
         save_frozen(Path(run.train.output_dir), family.model, family.describe, originals)
-    engine = _engine(run, family, device, dtype, zero_config)
+    engine = _engine(run, family, device, dtype, zero_config, traits)
     callbacks = _callbacks(run, progress.step, validation, family.callbacks(), extras, stop)
     if checkpoint:
         checkpoint.restore(family.model, engine)
@@ -122,19 +125,24 @@ def _assemble(
     elif originals:
         trained = trainable(family.model)
         for name, value in unrounded(trained, originals):
-            engine.write(trained[name], "weights", value)
+            engine.write(trained[name], value)
     if run.train.compile:
         compile_blocks(family.blocks())
     return Trainer(run, family, engine, device, feed, callbacks, progress, identity, ceiling)
 
 
 def _engine(
-    run: RunSettings, family: Family, device: torch.device, dtype: torch.dtype, zero_config: dict[str, Any] | None
+    run: RunSettings,
+    family: Family,
+    device: torch.device,
+    dtype: torch.dtype,
+    zero_config: dict[str, Any] | None,
+    traits: OptimizerTraits,
 ) -> Engine:
     model = family.model.train()
     optimizer = make_optimizer(model, family.part_of, run.train)
     if zero_config:
-        return ZeroEngine(model, optimizer, zero_config)
+        return ZeroEngine(model, optimizer, zero_config, traits.elementwise)
     engine = ReplicatedEngine(model, optimizer, run.train.max_grad_norm, device, dtype)
     if ranks.world_size() > 1:
         blank = send(family.collator(run.data.train)([]), device)

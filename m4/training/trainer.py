@@ -97,6 +97,8 @@ class Trainer:
 
         sums = self._accumulate(batches, tally.total("learned_tokens"))
         factor = self.schedule.factor()
+        # An optimiser that draws random numbers must draw the same ones on every rank.
+        self._seed()
         results = torch.cat([sums, self.engine.update(factor).double().view(1)])
         if self.device.type == "cuda" and not self.is_last_step:
             asked = time.perf_counter()
@@ -115,6 +117,7 @@ class Trainer:
             **tally.report(np.array(losses), source_names(self.settings.data.train)),
             "objective": mean(objective, 1),
             "lr": settings.lr * factor,
+            **{f"{group['part']}_lr": group["lr"] for group in self.engine.optimizer.param_groups},
             "grad_norm": norm if math.isfinite(norm) else None,
             **({"epoch": self.progress.records / sum(self.feed.epochs.totals)} if self.feed.epochs else {}),
             "batch": self.progress.batches,
@@ -129,14 +132,17 @@ class Trainer:
     def _accumulate(self, batches: list[Batch], learned_tokens: int) -> torch.Tensor:
         """Returns each source's summed cross-entropy and then the objective, on the device."""
         # Seeded afresh, dropout needs no saved state to resume exactly.
-        seeds = np.random.SeedSequence([self.settings.train.seed, self.step, ranks.rank()])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        self._seed(ranks.rank())
         sums = torch.zeros(len(self.feed.datasets) + 1, dtype=torch.float64, device=self.device)
         for number, batch in enumerate(send_ahead(batches, self.device), 1):
             loss_of = partial(self.family.loss, batch=batch, learned_tokens=learned_tokens)
             losses = self.engine.accumulate(loss_of, last=number == len(batches))
             sums += torch.cat([batch.losses_by_source(losses.by_token), losses.objective.detach().double().view(1)])
         return sums
+
+    def _seed(self, *key: int) -> None:
+        seeds = np.random.SeedSequence([self.settings.train.seed, self.step, *key], spawn_key=() if key else (0,))
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
 
     def _note(self, tally: Tally, *, updated: bool) -> None:
         progress = self.progress

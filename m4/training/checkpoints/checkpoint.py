@@ -16,9 +16,10 @@ from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
 from m4.training import adapters
 from m4.training.checkpoints import tensor_store
+from m4.training.checkpoints.optimizer_state import restore_optimizer, save_optimizer
 from m4.training.checkpoints.tensor_store import Damaged, Store
-from m4.training.engines import STATE_KINDS, Engine
-from m4.training.optimizer import set_updates, trainable
+from m4.training.engines import Engine
+from m4.training.optimizer import trainable
 from m4.training.precision import Originals, unrounded
 
 logger = logging.getLogger(__name__)
@@ -85,11 +86,10 @@ class Checkpoint:
         return adapters.merged(weights, self.adapters) if merge_adapters else weights
 
     def restore(self, model: nn.Module, engine: Engine) -> None:
-        set_updates(engine.optimizer, self.progress.updates)
-        for kind in STATE_KINDS:
-            tensors = self.store.tensors(kind)
-            for name, parameter in trainable(model).items():
-                engine.write(parameter, kind, tensors.read(name))
+        weights, parameters = self.store.tensors("weights"), trainable(model)
+        for name, parameter in parameters.items():
+            engine.write(parameter, weights.read(name))
+        restore_optimizer(self.store, parameters, engine, self.progress.updates)
 
 
 def list_checkpoints(run_folder: Path) -> dict[int, Path]:
@@ -157,6 +157,6 @@ def save_checkpoint(
 
     with tensor_store.writing(checkpoint_path(run_folder, progress.step)) as writer:
         writer.add_files(describe)
-        for kind in STATE_KINDS:
-            writer.add_tensors(kind, ((name, engine.read(weight, kind)) for name, weight in trainable(model).items()))
+        writer.add_tensors("weights", ((name, engine.read(weight)) for name, weight in trainable(model).items()))
+        save_optimizer(writer, trainable(model), engine)
     ranks.on_main(prune)

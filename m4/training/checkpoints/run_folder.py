@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from m4 import files
+from m4.code import title_of
 from m4.data.dataset import Dataset
 from m4.data.places import Place, fingerprint
 from m4.distributed import ranks
@@ -69,6 +70,7 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
     identity["data.train"] = f"{len(datasets)} sources"
     identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
     identity |= {f"train.{key}": getattr(run.train, key) for key in ("global_batch_size", "seed")}
+    identity["train.optimizer"] = title_of(run.train.optimizer)
     identity[_LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
     return json.loads(json.dumps(identity))
 
@@ -81,7 +83,7 @@ def _content_of(folder: Path) -> str | None:
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     differences = []
     # A setting that a later release adds is not in an earlier checkpoint, whose run had its default.
-    defaults: dict[str, Any] = {_LENGTH: "train.steps"}
+    defaults: dict[str, Any] = {_LENGTH: "train.steps", "train.optimizer": "adamw"}
     if "model.pretrained" not in before | now:
         defaults |= {f"model.{key}": value for key, value in ModelSettings().model_dump().items()}
     before = defaults | before

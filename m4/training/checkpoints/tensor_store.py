@@ -17,7 +17,7 @@ from m4.distributed import ranks
 from m4.errors import UsageError, first_line
 from m4.models.loading.weights import WeightFiles
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 FILE_BYTES = 2 * 2**30
 
@@ -33,17 +33,22 @@ class StoreWriter:
         self._failure: Exception | None = None
 
     def add_tensors(self, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Every rank passes the same whole tensors, one at a time, and keeps only those dealt to it."""
-        loads = [0] * ranks.world_size()
-        held: dict[str, Tensor] = {}
-        for name, tensor in tensors:
+        self.add_mixed((kind, name, tensor) for name, tensor in tensors)
+
+    def add_mixed(self, tensors: Iterable[tuple[str, str, Tensor]]) -> None:
+        """Every rank passes the same kinds, names and whole tensors, one at a time, and keeps those dealt to it."""
+        loads, size = [0] * ranks.world_size(), 0
+        held: dict[str, dict[str, Tensor]] = {}
+        for kind, name, tensor in tensors:
             owner = loads.index(min(loads))
             loads[owner] += tensor.nbytes
             if owner == ranks.rank():
-                held[name] = tensor.detach().cpu().contiguous()
-                if sum(kept.nbytes for kept in held.values()) >= FILE_BYTES:
-                    self._flush(kind, held)
-        self._flush(kind, held)
+                held.setdefault(kind, {})[name] = tensor.detach().cpu().contiguous()
+                size += tensor.nbytes
+            while held and size >= FILE_BYTES:
+                size -= self._flush(*held.popitem())
+        for kind in held:
+            self._flush(kind, held[kind])
 
     def add_files(self, write: Callable[[Path], object]) -> None:
         """Small files, which the first rank writes."""
@@ -54,17 +59,17 @@ class StoreWriter:
             raise OSError(first_line(self._failure))
         return self.hashes
 
-    def _flush(self, kind: str, held: dict[str, Tensor]) -> None:
+    def _flush(self, kind: str, held: dict[str, Tensor]) -> int:
         path = self.folder / f"{kind}-{ranks.rank():05}-{len(self.hashes):03}.safetensors"
         try:
-            if held and not self._failure:
+            if not self._failure:
                 save_file(held, path, {"format": "pt"})
                 files.flush(path)
                 self.hashes[path.name] = files.sha256(path)
         except (OSError, SafetensorError) as error:
             # Kept for later: the other ranks need this one for the remaining gathers.
             self._failure = error
-        held.clear()
+        return sum(tensor.nbytes for tensor in held.values())
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from m4.training.config.settings import RunSettings
 from m4.training.engines.zero_config import buffer_sizes
 from m4.training.families.composed import part_of
 from m4.training.families.start import weightless_model
+from m4.training.optimizer.trial import try_optimizer
 from m4.training.precision import dtype_for
 
 
@@ -55,8 +56,10 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
     largest = max(sum(weight.numel() for weight in module.parameters(recurse=False)) for module in model.modules())
     activations = _activations(model, run, width, "cuda" if on_gpu else "cpu")
 
+    state = round(trained * try_optimizer(run.train, torch.device("cpu")).bytes_per_weight)
+
     # Without ZeRO, trained weights are held in fp32 only.
-    memory = [Memory((total - trained) * width + trained * 4, trained * 4, trained * 8, activations)]
+    memory = [Memory((total - trained) * width + trained * 4, trained * 4, state, activations)]
     buffers = buffer_sizes(total, trained)
     for stage in (1, 2, 3):
         weights = total * width
@@ -65,8 +68,8 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
             whole = largest + buffers["stage3_max_live_parameters"]
             weights = (0 if run.train.offload_parameters else weights // devices) + whole * width
         gradients = trained * 4 // (devices if stage > 1 else 1) + buffers["reduce_bucket_size"] * 4
-        # An fp32 copy, two moments and, during the update, an fp32 gradient.
-        optimizer = 0 if run.train.offload_optimizer else trained * 16 // devices
+        # An fp32 copy, the state and, during the update, an fp32 gradient.
+        optimizer = 0 if run.train.offload_optimizer else (trained * 8 + state) // devices
         memory.append(Memory(weights, gradients, optimizer, activations))
     tokens = run.train.global_batch_size * run.data.seq_len
     label = "bf16" if width == 2 else "fp32"

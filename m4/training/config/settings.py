@@ -1,20 +1,45 @@
 """The settings of a run. Nothing here imports torch."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    WithJsonSchema,
+    model_validator,
+)
 
+from m4.code import Code
 from m4.data.settings import DataSettings
-from m4.models.settings import Location, ModelSettings
+from m4.errors import suggestion
+from m4.models.settings import JsonParams, Location, ModelSettings
 from m4.schema import Settings
 
 FORMAT_VERSION = 1
+_OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
 _TASK_METRICS = {
     "caption": ("cider", "bleu", "exact_match"),
     "vqa": ("vqa_accuracy", "anls"),
     "classify": ("accuracy",),
 }
+
+
+def _optimizer(value: Any) -> str:
+    if isinstance(value, str) and ":" not in value:
+        if value not in _OPTIMIZERS:
+            raise ValueError(
+                f"{value!r} is not one of {', '.join(_OPTIMIZERS)}, nor a class named as in torch.optim:SGD."
+                + suggestion(value, _OPTIMIZERS)
+            )
+        return value
+    return Code.of(value)
 
 
 class LoraSettings(Settings):
@@ -78,6 +103,10 @@ class TrainSettings(Settings):
     profile_steps: list[PositiveInt] = []
     """Steps to profile into `profile/`."""
 
+    optimizer: Annotated[str, PlainValidator(_optimizer), WithJsonSchema({"type": "string"})] = "adamw"
+    """`adamw`, `adamw_8bit`, `muon`, or a `torch.optim.Optimizer` class."""
+    optimizer_params: JsonParams = {}
+    """Keywords of its constructor, as in `{momentum: 0.9}`."""
     lr: NonNegativeFloat = 1e-4
     """Peak learning rate of every part that has none of its own."""
     connector_lr: NonNegativeFloat | None = None
@@ -97,9 +126,9 @@ class TrainSettings(Settings):
     min_lr_ratio: float = Field(0.1, ge=0, le=1)
     """The last step's rate as a share of the peak."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's, on matrices only."""
+    """On matrices only."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
-    """Decay of the gradient's running mean."""
+    """Decay of the gradient's running mean, in the built-in optimisers and in subclasses of torch's Adam."""
     adam_beta2: float = Field(0.95, ge=0, lt=1)
     """Decay of its running square."""
     adam_eps: PositiveFloat = 1e-8
@@ -149,6 +178,8 @@ class TrainSettings(Settings):
     def _consistent(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("Set one of train.steps and train.epochs.")
+        if "lr" in self.optimizer_params:
+            raise ValueError("The rate follows a schedule: set train.lr, not optimizer_params.lr.")
         if not self.zero_stage and (self.offload_optimizer or self.deepspeed):
             raise ValueError("offload_optimizer and deepspeed need zero_stage 1, 2 or 3.")
         if self.offload_parameters and self.zero_stage != 3:
@@ -158,6 +189,11 @@ class TrainSettings(Settings):
         if any(first > last for first, last in self.skip_batches):
             raise ValueError("Each range in skip_batches must be [first, last], with first no later than last.")
         return self
+
+    def lr_of(self, part: str) -> float:
+        """The peak rate of `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
+        rates = getattr(self, f"{part}_lr"), self.language_lr if part == "lm_head" else None, self.lr
+        return next(rate for rate in rates if rate is not None)
 
     @property
     def task_metrics(self) -> list[str]:
@@ -234,4 +270,5 @@ class RunSettings(Settings):
     def resolved(self) -> dict[str, Any]:
         """Every value, in the form of a config file."""
         model = self.model.chosen() | self.model.model_dump(include={"pretrained", "lora"}, exclude_none=True)
-        return self.model_dump(mode="json") | {"model": model}
+        # Through JSON, names of code become plain text.
+        return json.loads(json.dumps(self.model_dump(mode="json") | {"model": model}))

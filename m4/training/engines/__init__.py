@@ -4,13 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-
-from m4.training.optimizer import MOMENTS
-
-# What training changes about a parameter.
-STATE_KINDS = ("weights", *MOMENTS)
 
 
 class Losses(NamedTuple):
@@ -28,6 +24,7 @@ class Engine(Protocol):
     """Every rank makes the same calls in the same order. Gradients are summed in fp32."""
 
     optimizer: Optimizer
+    device: torch.device
 
     def autocast(self) -> AbstractContextManager[Any]:
         """For calling the model, or a part of it, directly."""
@@ -41,11 +38,20 @@ class Engine(Protocol):
     def update(self, lr_factor: float) -> Tensor:
         """Finish the step and return the gradient's norm, on the device. If that is not finite, nothing changes."""
 
-    def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        """One of `STATE_KINDS`, whole and in fp32."""
+    def read(self, parameter: nn.Parameter) -> Tensor:
+        """Its value, whole and in fp32."""
 
-    def write(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
-        """The reverse of `read`. Of weights, the model must hold these values already, rounded to its dtype."""
+    def write(self, parameter: nn.Parameter, value: Tensor) -> None:
+        """The reverse of `read`. The model must hold this value already, rounded to its dtype."""
+
+    def read_state(self, parameter: nn.Parameter) -> dict[str, Any]:
+        """The optimiser's state for it, as one process would hold that."""
+
+    def write_states(self, state_of: Callable[[nn.Parameter], dict[str, Any]]) -> None:
+        """The reverse of `read_state`, for all parameters."""
+
+    def close(self) -> None:
+        """Let go of the model."""
 
 
 def guarded(loss: Tensor) -> Tensor:

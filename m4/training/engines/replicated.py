@@ -1,7 +1,9 @@
 """One device, or a whole copy of the model on each of several."""
 
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from m4.compat.torch import BatchNorm, step_unless
 from m4.distributed import ranks
+from m4.distributed.devices import map_leaves
 from m4.errors import UsageError
 from m4.training.engines import Losses, LossOf, guarded
-from m4.training.optimizer import create_moments, set_rates, trainable
+from m4.training.optimizer import set_rates, trainable
+from m4.training.optimizer.state import placed
 
 
 class ReplicatedEngine:
@@ -34,7 +38,8 @@ class ReplicatedEngine:
             if isinstance(module, BatchNorm) and trainable(module):
                 module.float()
         model.to(device)
-        create_moments(optimizer, self.parameters)
+        # Some optimisers make their state at once, while the weights are still on the host and perhaps in bf16.
+        self.write_states(lambda parameter: map_leaves(optimizer.state[parameter], Tensor, _unrounded))
 
     def replicate(self, trial: LossOf) -> None:
         """Join the other ranks. Searching for unused parameters costs time in every step, so a trial decides."""
@@ -75,8 +80,23 @@ class ReplicatedEngine:
         self.optimizer.zero_grad(set_to_none=not isinstance(self.model, DistributedDataParallel))
         return norm
 
-    def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        return parameter.detach() if kind == "weights" else self.optimizer.state[parameter][kind]
+    def read(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.detach()
 
-    def write(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
-        self.read(parameter, kind).copy_(value)
+    def write(self, parameter: nn.Parameter, value: Tensor) -> None:
+        parameter.detach().copy_(value)
+
+    def read_state(self, parameter: nn.Parameter) -> dict[str, Any]:
+        return self.optimizer.state[parameter]
+
+    def write_states(self, state_of: Callable[[nn.Parameter], dict[str, Any]]) -> None:
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                self.optimizer.state[parameter] = placed(state_of(parameter), group, self.device)
+
+    def close(self) -> None:
+        self.optimizer.zero_grad()
+
+
+def _unrounded(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from m4.compat.deepspeed import link_optimizer_state, skip_shared_memory_op
+from m4.compat.deepspeed import flat_pieces, link_optimizer_state, skip_shared_memory_op
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
 from m4.errors import extra
 from m4.training.engines import Losses, LossOf, guarded
 from m4.training.engines.zero_config import buffer_sizes
-from m4.training.optimizer import create_moments, set_rates, trainable
+from m4.training.optimizer import set_rates, trainable
+from m4.training.optimizer.state import placed
 
 
 @contextmanager
@@ -38,10 +39,18 @@ def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
 
 
 class ZeroEngine:
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
+    """The optimiser steps flat pieces of each group, so it must treat each weight by itself."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], elementwise: frozenset[str]
+    ) -> None:
+        """`elementwise` are the keys of its state that hold a value for each weight. The others hold one in all."""
         import deepspeed
 
-        self.optimizer, self.stage = optimizer, config["zero_optimization"]["stage"]
+        self.stage, self.elementwise = config["zero_optimization"]["stage"], elementwise
+        self._group_of = {
+            weight: index for index, group in enumerate(optimizer.param_groups) for weight in group["params"]
+        }
         self.accumulation = config["gradient_accumulation_steps"]
         sizes = buffer_sizes(zero.full_size(model.parameters()), zero.full_size(trainable(model).values()))
         config = deepcopy(config)
@@ -49,11 +58,8 @@ class ZeroEngine:
         self.engine, self.sharder, _, _ = deepspeed.initialize(
             model=model, optimizer=optimizer, config=config, dist_init_required=False
         )
-        if self.stage == 3:
-            create_moments(optimizer, self.sharder.fp32_partitioned_groups_flat)
-        else:
-            create_moments(optimizer, [group["params"][0] for group in optimizer.param_groups])
-            link_optimizer_state(self.sharder)
+        self.optimizer, self.device = self.sharder.optimizer, self.engine.device
+        self._pieces = flat_pieces(self.sharder, self.stage)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -76,20 +82,48 @@ class ZeroEngine:
         norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.nan
         return send(torch.as_tensor(norm), self.engine.device)
 
-    def read(self, parameter: nn.Parameter, kind: str) -> Tensor:
+    def read(self, parameter: nn.Parameter) -> Tensor:
         from deepspeed import utils
 
-        if kind == "weights":
-            return utils.safe_get_full_fp32_param(parameter)
-        return utils.safe_get_full_optimizer_state(parameter, kind)
+        return utils.safe_get_full_fp32_param(parameter)
 
-    def write(self, parameter: Any, kind: str, value: Tensor) -> None:
-        value, moment = value.float(), None if kind == "weights" else kind
+    def write(self, parameter: nn.Parameter, value: Tensor) -> None:
+        self._write(parameter, value, None)
+
+    def read_state(self, parameter: nn.Parameter) -> dict[str, Any]:
+        from deepspeed import utils
+
+        state = self.optimizer.state[self._pieces[self._group_of[parameter]][0]]
+        return {
+            key: utils.safe_get_full_optimizer_state(parameter, key) if key in self.elementwise else value
+            for key, value in state.items()
+        }
+
+    def write_states(self, state_of: Callable[[nn.Parameter], dict[str, Any]]) -> None:
+        one_of = {index: parameter for parameter, index in self._group_of.items()}
+        for index, group in enumerate(self.optimizer.param_groups):
+            state = state_of(one_of[index])
+            scalars = {key: value for key, value in state.items() if key not in self.elementwise}
+            for piece in self._pieces[index]:
+                empty = {key: torch.zeros_like(piece, dtype=state[key].dtype) for key in state if key not in scalars}
+                self.optimizer.state[piece] = placed(scalars, group, piece.device) | empty
+        if self.stage < 3 and state:
+            link_optimizer_state(self.sharder)
+        for parameter in self._group_of:
+            for key, value in state_of(parameter).items():
+                if key in self.elementwise:
+                    self._write(parameter, value, key)
+
+    def close(self) -> None:
+        self.engine.destroy()
+
+    def _write(self, parameter: Any, value: Tensor, key: str | None) -> None:
+        value = value.float()
         if self.stage < 3:
-            parameter.set_full_hp_param(value, moment)
+            parameter.set_full_hp_param(value, key)
             return
         # DeepSpeed's own setter for whole tensors fails on one that the ranks do not divide.
         size = parameter.ds_tensor.ds_numel
         index = torch.distributed.get_rank(parameter.ds_process_group)
         mine = value.flatten()[index * size : (index + 1) * size]
-        self.sharder.set_local_hp_param(F.pad(mine, (0, size - len(mine))), parameter, moment)
+        self.sharder.set_local_hp_param(F.pad(mine, (0, size - len(mine))), parameter, key)

@@ -13,7 +13,7 @@ _DECIDED_BY = {
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
     "gradient_accumulation_steps": "train.global_batch_size and train.micro_batch_size",
     "gradient_clipping": "train.max_grad_norm",
-    "optimizer": "train.lr, train.weight_decay and train.adam_*",
+    "optimizer": "train.optimizer and train.lr",
     "scheduler": "train.schedule and train.warmup_steps",
     "bf16.enabled": "train.precision",
     "bf16.check_grad_overflow": "train.max_nonfinite_steps",
@@ -40,6 +40,7 @@ def deepspeed_config(settings: TrainSettings, world_size: int, *, bf16: bool, on
         # In bf16, DeepSpeed's default, a sum over many micro-batches or ranks loses its small terms.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": settings.zero_stage,

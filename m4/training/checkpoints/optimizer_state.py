@@ -1,0 +1,56 @@
+"""An optimiser's state in a checkpoint: files for each of its keys, with tensors by parameter name."""
+
+import json
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from m4.training.checkpoints.tensor_store import Store, StoreWriter
+from m4.training.engines import Engine
+from m4.training.optimizer.state import decoded, encoded, set_shared_state, shared_state
+
+# Holds what is no tensor, and says where the tensors belong.
+LAYOUT_FILE = "optimizer.json"
+
+
+def save_optimizer(writer: StoreWriter, parameters: dict[str, nn.Parameter], engine: Engine) -> None:
+    layout: dict[str, Any] = {"parameters": {}}
+
+    def tensors() -> Iterator[tuple[str, str, Tensor]]:
+        found: dict[str, Tensor] = {}
+        layout["shared"] = encoded(shared_state(engine.optimizer), "shared", found)
+        for name, parameter in parameters.items():
+            layout["parameters"][name] = encoded(engine.read_state(parameter), name, found)
+            for path, tensor in found.items():
+                # Parameters may share a small table, and safetensors takes no tensor twice.
+                yield *_kind_and_name(path), tensor.clone() if tensor.numel() < 2**16 else tensor
+            found.clear()
+
+    writer.add_mixed(tensors())
+    writer.add_files(lambda folder: (folder / LAYOUT_FILE).write_text(json.dumps(layout)))
+
+
+def restore_optimizer(store: Store, parameters: dict[str, nn.Parameter], engine: Engine, updates: int) -> None:
+    names, files = {id(parameter): name for name, parameter in parameters.items()}, cache(store.tensors)
+
+    def read(path: str) -> Tensor:
+        kind, name = _kind_and_name(path)
+        return files(kind).read(name)
+
+    if LAYOUT_FILE not in store.hashes:
+        # Format 1 knew AdamW alone, and kept its step count with the run's progress.
+        step, moments = {"step": torch.tensor(float(updates))}, ("exp_avg", "exp_avg_sq")
+        engine.write_states(lambda weight: step | {key: read(f"{names[id(weight)]}/{key}") for key in moments})
+        return
+    layout = json.loads((store.folder / LAYOUT_FILE).read_bytes())
+    set_shared_state(engine.optimizer, decoded(layout["shared"], read), engine.device)
+    engine.write_states(lambda weight: decoded(layout["parameters"][names[id(weight)]], read))
+
+
+def _kind_and_name(path: str) -> tuple[str, str]:
+    """Tensors that lie deeper, or under a key that makes no file's name, are kept together."""
+    name, _, key = path.partition("/")
+    return (key, name) if key.isidentifier() and key != "weights" else ("optimizer", path)
