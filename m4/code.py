@@ -51,8 +51,8 @@ class Code(str):
         return Code, (str(self),)
 
     @property
-    def title(self) -> str:
-        return title_of(self)
+    def own_name(self) -> str:
+        return own_name_of(self)
 
     def load(self, key: str, kind: type | None = None) -> Any:
         """The subclass of `kind`, or without one anything that can be called. Errors name the setting `key`."""
@@ -98,7 +98,7 @@ class Code(str):
 NamedCode = Annotated[Any, PlainValidator(Code.of), WithJsonSchema({"type": "string"})]
 
 
-def title_of(name: str) -> str:
+def own_name_of(name: str) -> str:
     """A class's or a function's own name, which stays the same when its file moves."""
     return name.rpartition(":")[2].rpartition(".")[2]
 
@@ -112,6 +112,12 @@ def files_of(codes: dict[str, Code]) -> dict[str, bytes]:
             if found.setdefault(name, content) != content:
                 raise UsageError(f"{key}: two different files are called {name}, and are saved together. Rename one.")
     return found
+
+
+def write_files(contents: dict[str, bytes], folder: Path) -> None:
+    for name, content in contents.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 @contextmanager

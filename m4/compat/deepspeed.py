@@ -41,6 +41,10 @@ def gather_with_children(module: nn.Module) -> None:
     vars(module)["_z3_leaf"] = True
 
 
+def gathers_with_children(module: nn.Module) -> bool:
+    return vars(module).get("_z3_leaf", False)
+
+
 def skip_shared_memory_op() -> None:
     """On a CPU, this optional op would be compiled first, for minutes."""
     sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -59,3 +63,10 @@ def flat_pieces(sharder: Any, stage: int) -> list[list[torch.Tensor]]:
     for index, piece in enumerate(sharder.fp32_partitioned_groups_flat):
         pieces[sharder.sub_group_to_group_id[index]].append(piece)
     return pieces
+
+
+def forget_process_group() -> None:
+    """It keeps hold of the first one that it meets, even when that has been closed."""
+    if "deepspeed.comm.comm" in sys.modules:
+        vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None
+        vars(sys.modules["deepspeed.utils.groups"])["_WORLD_GROUP"] = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import deepspeed as hf_deepspeed
 
-from m4.compat.deepspeed import exact_ranges, open_init, shard
+from m4.compat.deepspeed import exact_ranges, gathers_with_children, open_init, shard
 from m4.compat.transformers import zero3_hidden
 from m4.distributed import ranks
 from m4.errors import UsageError
@@ -51,6 +51,15 @@ def write(target: Tensor, value: Tensor) -> None:
     with torch.no_grad(), gathered([target], write=True):
         if ranks.is_main() or not is_sharded(target):
             target.copy_(value)
+
+
+def whole_on_main(model: nn.Module) -> dict[str, Tensor | None]:
+    """A state dict whose tensors only the first rank keeps. Every rank must call this."""
+    weights, whole = model.state_dict(keep_vars=True), {}
+    for weight in {id(weight): weight for weight in weights.values()}.values():
+        value = read(weight)
+        whole[id(weight)] = value if ranks.is_main() else None
+    return {name: whole[id(weight)] for name, weight in weights.items()}
 
 
 def load_state_dict_into_model(model: nn.Module, state_dict: Mapping[str, Tensor], start_prefix: str = "") -> list[str]:
@@ -138,7 +147,7 @@ def runnable(model: nn.Module) -> Iterator[None]:
 
     def enter(module: nn.Module, _: Any) -> None:
         open_gathers.append(ExitStack())
-        open_gathers[-1].enter_context(gathered(module.parameters(recurse=False)))
+        open_gathers[-1].enter_context(gathered(module.parameters(recurse=gathers_with_children(module))))
 
     def leave(*_: Any) -> None:
         open_gathers.pop().close()
@@ -146,7 +155,9 @@ def runnable(model: nn.Module) -> Iterator[None]:
     with ExitStack() as hooks:
         # The engine gives each module a ds_id along with hooks of its own.
         if has_shards(model) and not hasattr(model, "ds_id"):
-            for module in model.modules():
+            leaves = filter(gathers_with_children, model.modules())
+            within = {inner for leaf in leaves for inner in leaf.modules() if inner is not leaf}
+            for module in (module for module in model.modules() if module not in within):
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield

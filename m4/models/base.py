@@ -1,42 +1,38 @@
 """The three ways in to a composed model, with or without ZeRO-3."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, Self
 
 import torch
-from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
+from m4.compat.deepspeed import gather_with_children
 from m4.compat.transformers import Model, is_initialized, local_torch_dtype, no_init_weights
 from m4.distributed import ranks, zero
-from m4.errors import UsageError, some_of
+from m4.errors import UsageError
 from m4.hub.models import push_saved
-from m4.models import vision
+from m4.models import parts, vision
 from m4.models.config import VLOOMConfig
+from m4.models.fusion.connector import Connector
+from m4.models.fusion.own_connector import build_own_connector
 from m4.models.idefics.reading import foreign_format, imported_weights
+from m4.models.language.building import decouple_tables
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
-from m4.models.loading import arguments, initialization
+from m4.models.loading import arguments, initialization, rehearsal
+from m4.models.loading.own_code import class_for, name_architecture
 from m4.models.loading.pretrained_language import load_language_model
 from m4.models.loading.resolve import forget_backbones
+from m4.models.loading.saved import adopt_generation_config, fill, load_whole
 from m4.models.loading.sources import Source, located, take_hub_options
-from m4.models.loading.weights import WeightFiles, load_weights
+from m4.models.loading.weights import WeightFiles
+from m4.models.rereading import generate_by_rereading
 from m4.models.vision.features import end_at_feature_layer
 
 PathLike = str | os.PathLike[str]
 # The config and hub options of the composition under way: override_vision_model's signature has no place for them.
-_ENCODER_REQUEST: ContextVar[tuple[Any, dict[str, Any]]] = ContextVar("encoder_request")
-
-
-@contextmanager
-def _requested_as(config: PreTrainedConfig, hub_options: dict[str, Any]) -> Iterator[None]:
-    token = _ENCODER_REQUEST.set((config, hub_options))
-    try:
-        yield
-    finally:
-        _ENCODER_REQUEST.reset(token)
+_COMPOSING: ContextVar[tuple[Any, dict[str, Any]]] = ContextVar("composing")
 
 
 class VLOOMPreTrainedModelBase(Model):
@@ -52,6 +48,11 @@ class VLOOMPreTrainedModelBase(Model):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
     def __init__(self, config: PreTrainedConfig, vision_model: nn.Module | None = None) -> None:
+        if isinstance(config, VLOOMConfig):
+            if parts.is_own(type(self)):
+                name_architecture(config, type(self))
+            elif config.architecture:
+                raise UsageError(f"This config is of {config.architecture}. Load it with from_pretrained.")
         super().__init__(config)
 
     @classmethod
@@ -72,24 +73,34 @@ class VLOOMPreTrainedModelBase(Model):
     ) -> Any:
         """A finished model; with `new_model`, a new one; with `is_resume`, a skeleton for a checkpoint to fill.
 
+        A class that the saved model names is loaded only with `trust_remote_code=True`, or if a keyword names it.
         A `seq_len` above the language model's position limit raises that limit, where its weights allow.
         """
         if is_resume and new_model:
             raise UsageError("is_resume and new_model exclude each other: a resumed model's weights are not new.")
         name = None if pretrained_model_name_or_path is None else os.fspath(pretrained_model_name_or_path)
+        as_given = {"is_resume": is_resume, "new_model": new_model, "config": config, "seq_len": seq_len} | kwargs
         hub, dtype = take_hub_options(kwargs), arguments.take_dtype(kwargs)
         wants_report, report = kwargs.pop("output_loading_info", False), {}
         saved = None if new_model or name is None else Source(name, hub)
+        origin = arguments.config_folder(config) or saved
         if saved and config is None and not (is_resume and "vision_model_name" in kwargs):
             config = arguments.saved_config(cls.config_class, saved)
+        trusted = bool(kwargs.pop("trust_remote_code", False))
+        if trusted and config is None:
+            raise UsageError("Backbones that need remote code are not supported.")
         config = arguments.as_config(cls.config_class, config, kwargs)
+        if (chosen := class_for(cls, VLOOMPreTrainedModelBase, config, origin, trusted)) is not cls:
+            return chosen.from_pretrained(name, **as_given)
         if new_model or (is_resume and getattr(config, "text_config", config) is None):
             arguments.name_language_model(config, name, hub)
         if new_model:
             forget_backbones(config)
         foreign = None if saved is None or is_resume else foreign_format(saved)
         # transformers cannot load these, so its device maps and quantisation are not to be had.
-        streamed = foreign or zero.is_deepspeed_zero_init_enabled()
+        streamed: Any = foreign or zero.is_deepspeed_zero_init_enabled()
+        # It builds models on the meta device, which a user's constructor may not expect.
+        streamed = streamed or (getattr(config, "own_code", None) and not kwargs and not wants_report)
         if new_model or is_resume or streamed:
             arguments.refuse_leftovers(kwargs)
         arguments.complete(config, hub, seq_len, dtype, from_saved=not new_model)
@@ -103,11 +114,12 @@ class VLOOMPreTrainedModelBase(Model):
             raise UsageError("Name the folder or hub id of a saved model.")
         elif streamed:
             model = cls._skeleton(config)
-            load_weights(model, imported_weights(saved, foreign) if foreign else WeightFiles.at(saved))
             model._note_origin(saved)
-            model.weights_are_ready()
+            fill(model, imported_weights(saved, foreign) if foreign else WeightFiles.at(saved))
         else:
-            model, report = cls._load_whole(saved, config, kwargs)
+            model, report = load_whole(super().from_pretrained, saved, config, kwargs)
+            if not model.can_generate():
+                adopt_generation_config(model, saved)
         # So that VLOOMProcessor.for_model reads the same revision. A token is not kept.
         model.hub_options = {key: value for key, value in hub.items() if key not in ("token", "proxies")}
         model.eval()
@@ -116,15 +128,22 @@ class VLOOMPreTrainedModelBase(Model):
     @classmethod
     def from_config(cls, config: PreTrainedConfig | PathLike, *, seq_len: int | None = None, **kwargs: Any) -> Self:
         """A model with random weights throughout."""
-        seed = initialization.draw_seed()
+        as_given, origin = {"config": config, "seq_len": seq_len} | kwargs, arguments.config_folder(config)
         hub, dtype = take_hub_options(kwargs), arguments.take_dtype(kwargs)
-        config = arguments.as_config(cls.config_class, config, kwargs)
+        trusted, config = (
+            bool(kwargs.pop("trust_remote_code", False)),
+            arguments.as_config(cls.config_class, config, kwargs),
+        )
+        if (chosen := class_for(cls, VLOOMPreTrainedModelBase, config, origin, trusted)) is not cls:
+            return chosen.from_config(**as_given)
+        seed = initialization.draw_seed()
         arguments.refuse_leftovers(kwargs)
         arguments.complete(config, hub, seq_len, dtype, from_saved=True)
         with initialization.seeded(seed, "vision_model"):
             encoder = vision.build_encoder(config.vision_config, config.dtype)
         model = cls._skeleton(config, encoder)
         model._initialize_all_but(set(), encoder, seed)
+        adopt_generation_config(model, None)
         model.weights_are_ready()
         return model
 
@@ -133,7 +152,7 @@ class VLOOMPreTrainedModelBase(Model):
         cls, model: Any, vision_model_name: Any, vision_model_params: Any, torch_dtype: Any
     ) -> None:
         """Load an encoder whole, outside `zero.Init`, and copy it into `model.vision_model`, which may be sharded."""
-        config, hub = _ENCODER_REQUEST.get((getattr(model, "config", None), {}))
+        config, hub = _COMPOSING.get((getattr(model, "config", None), {}))
         size = getattr(config, "image_size", None)
         dtype = arguments.parse_dtype(torch_dtype) or torch.float32
         encoder = vision.load_encoder(vision_model_name, vision_model_params, size, dtype, hub)
@@ -147,28 +166,77 @@ class VLOOMPreTrainedModelBase(Model):
         """Says where the encoder lives: pass on the module whose `vision_model` it is."""
         holders = [module for module in model.modules() if "vision_model" in dict(module.named_children())]
         if not holders:
-            raise UsageError(f"{cls.__name__} has no vision_model. Override override_vision_model_wrapper.")
+            raise UsageError(
+                f"model.architecture: {cls.__name__} has no vision_model. Keep the encoder under that name, or "
+                "override override_vision_model_wrapper."
+            )
         cls.override_vision_model(holders[0], vision_model_name, vision_model_params, torch_dtype)
+
+    def build_connector(self, out_features: int) -> nn.Module:
+        """The class that `model.connector` names or, without one, the stock connector."""
+        if self.config.connector:
+            return build_own_connector(self.config, out_features)
+        return Connector(self.config, out_features)
+
+    def encoder_features(self, pixel_values: Tensor) -> Tensor:
+        """(pictures, 3, size, size) to the encoder's (pictures, patches, width), whichever library it is from."""
+        encoder, size = parts.encoder_of(self), self.config.image_settings["size"]
+        if pixel_values.shape[1:] != (3, size, size):
+            raise UsageError(f"pixel_values must be (pictures, 3, {size}, {size}), not {tuple(pixel_values.shape)}.")
+        with torch.set_grad_enabled(torch.is_grad_enabled() and (parts.trains(encoder) or pixel_values.requires_grad)):
+            return vision.encode(encoder, self.config.vision_config, pixel_values)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`. Unless the class has a `GenerationMixin`, no cache is used."""
+        if hasattr(super(), "generate"):
+            return super().generate(*args, **kwargs)
+        return generate_by_rereading(self, *args, **kwargs)
+
+    def get_input_embeddings(self) -> Any:
+        if hasattr(self, "language_model"):
+            return self.language_model.get_input_embeddings()
+        return super().get_input_embeddings()
+
+    def get_output_embeddings(self) -> Any:
+        own = super().get_output_embeddings()
+        return self.language_model.get_output_embeddings() if own is None and hasattr(self, "language_model") else own
 
     def apply_freezing(self) -> None:
         """Set `requires_grad` as the config says. Loading does this; call it after changing a `freeze_*` setting."""
+        if isinstance(self.config, VLOOMConfig):
+            parts.freeze_parts(self)
+            self.train(self.training)
+            return
         for module in self.modules():
             if isinstance(module, DecoupledEmbedding | DecoupledLinear):
                 module.freeze_pretrained(module.partially_freeze)
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if isinstance(self.config, VLOOMConfig):
+            parts.steady_encoder(self)
+        return self
+
+    def post_init(self) -> None:
+        if getattr(self.config, "decouple_vocabulary", None) and hasattr(self, "language_model"):
+            decouple_tables(self.language_model, self.config.num_pretrained_tokens)
+        super().post_init()
+
+    def init_weights(self) -> None:
+        if not rehearsal.is_under_way():
+            super().init_weights()
+
     def save_pretrained(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
         """When the model is sharded every rank must call this; the first one writes."""
         if zero.has_shards(self) and kwargs.get("state_dict") is None:
-            weights, whole = self.state_dict(keep_vars=True), {}
-            for weight in {id(weight): weight for weight in weights.values()}.values():
-                value = zero.read(weight)
-                whole[id(weight)] = value if ranks.is_main() else None
+            kwargs["state_dict"] = zero.whole_on_main(self)
             if not ranks.is_main():
                 return
-            kwargs["state_dict"] = {name: whole[id(weight)] for name, weight in weights.items()}
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("private", True)
         super().save_pretrained(save_directory, *args, **kwargs)
+        if not self.can_generate() and hasattr(self, "generation_config") and ranks.is_main():
+            self.generation_config.save_pretrained(save_directory)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """One commit, with a model card. Takes `private` (default true), `revision`, `token` and `commit_message`."""
@@ -192,6 +260,11 @@ class VLOOMPreTrainedModelBase(Model):
                 encoder = vision.build_encoder(config.vision_config, config.dtype)
             with local_torch_dtype(config.dtype), no_init_weights(), zero.sharded_if_enabled(encoder):
                 model = cls(config, vision_model=encoder)
+                if not hasattr(model, "all_tied_weights_keys"):
+                    model.post_init()
+        for module in model.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                gather_with_children(module)
         model.tie_weights()
         model.apply_freezing()
         return model
@@ -207,54 +280,23 @@ class VLOOMPreTrainedModelBase(Model):
             model = cls._skeleton(config, encoder)
             if config.vision_model_name:
                 params = getattr(config, "vision_model_params", None)
-                with _requested_as(config, hub):
-                    cls.override_vision_model_wrapper(model, config, config.vision_model_name, params, config.dtype)
+                context = copy_context()
+                context.run(_COMPOSING.set, (config, hub))
+                context.run(
+                    cls.override_vision_model_wrapper, model, config, config.vision_model_name, params, config.dtype
+                )
         loaded = load_language_model(model, files) if files else set()
         model._initialize_all_but(loaded, encoder, seed)
-        model._adopt_generation_config(source)
+        adopt_generation_config(model, source)
         model.weights_are_ready()
         return model
 
     def _initialize_all_but(self, loaded: set[int], encoder: nn.Module, seed: int) -> None:
         done = loaded | {id(parameter) for parameter in encoder.parameters()}
         wanted = {name for name, weight in self.named_parameters(remove_duplicate=False) if id(weight) not in done}
-        initialization.initialize(self, seed, wanted.__contains__)
+        rehearsal.initialize_named(self, wanted | {name for name, _ in self.named_buffers()}, seed)
 
     def _note_origin(self, source: Source | None) -> None:
         if source:
             self.name_or_path = self.config.name_or_path = source.name
-            self._adopt_generation_config(source)
-
-    def _adopt_generation_config(self, source: Source | None) -> None:
-        """Take the source's, and make sure that it stops at the token with which training ends a document."""
-        if not self.can_generate():
-            return
-        if source and (saved := source.json("generation_config.json")):
-            self.generation_config = GenerationConfig.from_dict(saved | {"_from_model_config": False})
-        generation = self.generation_config
-        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        stops = [
-            stop for stop in dict.fromkeys([*known, getattr(self.config, "eos_token_id", None)]) if stop is not None
-        ]
-        if stops:
-            generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-            if generation.pad_token_id is None:
-                generation.pad_token_id = stops[0]
-
-    @classmethod
-    def _load_whole(cls, source: Source, config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:
-        """transformers' own loading, with its device maps and quantisation."""
-        WeightFiles.at(source)
-        encoder = vision.build_encoder(config.vision_config, config.dtype)
-        stored = encoder.state_dict()
-        # transformers empties the buffers that are not stored, and knows how to refill only its own.
-        computed = {name: buffer for name, buffer in encoder.named_buffers() if name not in stored}
-        kwargs |= {"config": config, "dtype": config.dtype, "use_safetensors": True, "output_loading_info": True}
-        model, report = super().from_pretrained(source.name, encoder, **source.options, **kwargs)
-        # A subclass may add weights to a model that another class saved.
-        if report["missing_keys"] and config.architectures in (None, [cls.__name__]):
-            raise UsageError(f"{source.name!r} has no weights for {some_of(report['missing_keys'])}.")
-        for name, buffer in computed.items():
-            encoder.get_buffer(name).copy_(buffer)
-        model.apply_freezing()
-        return model, report
+            adopt_generation_config(self, source)

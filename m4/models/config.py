@@ -1,17 +1,22 @@
 """The config that is saved with a model: its settings, both backbones' configs and what was derived from them."""
 
+import json
+import os
 from copy import deepcopy
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from m4.code import Code, files_of, write_files
 from m4.compat.transformers import declare_sub_configs
 from m4.errors import UsageError
 from m4.models import vision  # noqa: F401  (registers the configs of timm and open_clip encoders)
 from m4.models.settings import ModelSettings
 
 FORMAT_VERSION = 2
+CODE_KEYS = ("architecture", "connector")
 _DEFAULT_TYPES = {"text_config": "llama", "vision_config": "clip_vision_model"}
 
 
@@ -19,6 +24,9 @@ class VLOOMConfig(PreTrainedConfig):
     """Takes the fields of `ModelSettings` as keywords. Those below are filled in when a model is composed."""
 
     model_type = "vloom"
+
+    # transformers' Trainer hands every other output to `compute_metrics`.
+    keys_to_ignore_at_inference = ["token_losses", "cache", "past_key_values"]
 
     format_version: int = FORMAT_VERSION
     # text_config.vocab_size counts every row: pretrained, added and padding.
@@ -31,6 +39,14 @@ class VLOOMConfig(PreTrainedConfig):
     vision_width: int | None = None
     vision_tokens: int | None = None
     vision_grid: int | None = None
+    # What a user's connector or architecture makes of one picture.
+    connector_tokens: int | None = None
+    # Whether the plain embedding and head of a user's architecture become decoupled ones.
+    decouple_vocabulary: bool | None = None
+    # The user's files that are saved beside this config.
+    code_files: list[str] | None = None
+    # How the model was prompted in training: "chat" or "plain".
+    prompt_form: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -53,7 +69,37 @@ class VLOOMConfig(PreTrainedConfig):
     def change(self, **settings: Any) -> None:
         """Set and check settings."""
         current = {name: getattr(self, name) for name in ModelSettings.model_fields}
-        self.update(ModelSettings.parse(current | settings).model_dump())
+        # Checking would make trusted code of a name that came from a file.
+        unchanged = {key: current[key] for key in CODE_KEYS if key not in settings}
+        self.update(ModelSettings.parse(current | settings).model_dump() | unchanged)
+
+    @property
+    def own_code(self) -> dict[str, Code]:
+        """The classes that the user has named or trusted, by their settings."""
+        return {f"model.{key}": code for key in CODE_KEYS if isinstance(code := getattr(self, key), Code)}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Any code that it names stays a name, until someone trusts it."""
+        result = super().from_dict(config_dict, **kwargs)
+        config = result[0] if isinstance(result, tuple) else result
+        config.update({key: str(code) for key in CODE_KEYS if (code := getattr(config, key)) and key not in kwargs})
+        return result
+
+    @classmethod
+    def from_json_file(cls, json_file: str | os.PathLike[str]) -> Any:
+        return cls.from_dict(json.loads(Path(json_file).read_bytes()))
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        if self.own_code:
+            values["code_files"] = list(files_of(self.own_code))
+        return values | {key.removeprefix("model."): code.portable for key, code in self.own_code.items()}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """With the files of any code of the user's that belongs to no package."""
+        write_files(files_of(self.own_code), Path(save_directory))
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     @property
     def num_tokens(self) -> int:
@@ -62,7 +108,9 @@ class VLOOMConfig(PreTrainedConfig):
 
     @property
     def image_seq_len(self) -> int:
-        """How many `<image>` tokens stand for one picture."""
+        """How many `<image>` tokens stand for one picture. An architecture's constructor may set it."""
+        if self.connector_tokens:
+            return self.connector_tokens
         if self.fusion == "cross_attention":
             return 1
         if self.use_resampler:
@@ -70,6 +118,10 @@ class VLOOMConfig(PreTrainedConfig):
         assert self.vision_tokens and self.vision_grid
         factor = self.pixel_shuffle_factor
         return (self.vision_grid // factor) ** 2 if factor > 1 else self.vision_tokens
+
+    @image_seq_len.setter
+    def image_seq_len(self, count: int) -> None:
+        self.connector_tokens = count
 
 
 declare_sub_configs(VLOOMConfig, **_DEFAULT_TYPES)

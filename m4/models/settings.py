@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from m4.code import NamedCode
 from m4.errors import UsageError
 from m4.schema import Settings
 
@@ -52,6 +53,10 @@ Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isin
 
 
 class ModelSettings(Settings):
+    architecture: NamedCode | None = None
+    """Your own subclass of `VLOOMForCausalLM` or `VLOOMPreTrainedModelBase`."""
+    architecture_params: JsonParams = {}
+    """Settings of its own, which it finds in `config.architecture_params`."""
     language_model_name: Location | None = None
     """Hub id or folder. Without it, `language_model_params` describes a model with random weights."""
     language_model_params: Params = {}
@@ -92,6 +97,10 @@ class ModelSettings(Settings):
     qk_layer_norms: bool = True
     """Normalise queries and keys in cross-attention."""
 
+    connector: NamedCode | None = None
+    """Your own `nn.Module` class, in place of pixel shuffle, the resampler and the projector."""
+    connector_params: JsonParams = {}
+    """Keywords of its constructor, after `in_features` and `out_features`."""
     pixel_shuffle_factor: PositiveInt = 1
     """Merge each square of this many patches a side into one token."""
     use_resampler: bool | None = None
@@ -135,7 +144,7 @@ class ModelSettings(Settings):
     freeze_vision_layers: bool = True
     """Freeze the vision encoder."""
     freeze_connector: bool = False
-    """Freeze the resampler, the projector and the cross-attention blocks."""
+    """Freeze all that lies outside the two backbones, such as the projector and the cross-attention blocks."""
 
     @model_validator(mode="after")
     def _markup_suits_the_tiles(self) -> Self:

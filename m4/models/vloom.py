@@ -1,17 +1,17 @@
 """`VLOOMForCausalLM`: a stock language model that sees pictures."""
 
+import inspect
 import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, Cache
 from transformers.utils import can_return_tuple
 
-from m4.compat.torch import BatchNorm
 from m4.compat.transformers import CACHE, CausalOutput
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
@@ -19,17 +19,22 @@ from m4.errors import UsageError
 from m4.models import vision
 from m4.models.attention import kernel
 from m4.models.base import VLOOMPreTrainedModelBase
+from m4.models.calling import inherit_keywords
 from m4.models.config import VLOOMConfig
 from m4.models.fusion import FUSIONS
 from m4.models.fusion.base import Pictures
 from m4.models.fusion.connector import Connector
+from m4.models.fusion.own_connector import checked_tokens
 from m4.models.generation import PictureGenerationMixin
 from m4.models.language.attention import kept_apart, takes_boundaries
 from m4.models.language.building import build_language_model
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import Layout, lay_out
+from m4.models.loading import rehearsal
 from m4.models.loading.resolve import resolve
 from m4.models.loss import Targets, language_loss
+from m4.models.parts import is_own, trains
+from m4.models.rereading import generate_by_rereading
 from m4.models.stock_inputs import drop_implied_masks, without_padding_pictures
 
 logger = logging.getLogger(__name__)
@@ -37,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class VLOOMOutput(CausalOutput):
-    """With labels there are no logits; `token_losses` has each label's cross-entropy, and zero where it is ignored."""
+    """`token_losses` has each label's cross-entropy, and zero where it is ignored."""
 
     token_losses: Tensor | None = None
 
@@ -45,6 +50,7 @@ class VLOOMOutput(CausalOutput):
 class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
     input_modalities: ClassVar = ("image", "text")
     accepts_loss_kwargs = True
+    _passes_pictures_on = True
     _no_split_modules: ClassVar = ["GatedCrossAttention", "Connector", "DecoupledEmbedding", "DecoupledLinear"]
 
     def __init__(self, config: VLOOMConfig, vision_model: nn.Module | None = None) -> None:
@@ -55,40 +61,32 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             vision_model = vision.build_encoder(config.vision_config, torch.get_default_dtype())
         self.vision_model = vision_model
         self.language_model = build_language_model(config.text_config, config.num_pretrained_tokens)
-        self.connector = Connector(config, self.get_input_embeddings().embedding_dim)
+        width = self.get_input_embeddings().embedding_dim
+        self.connector = self.build_connector(width)
+        self._picture_width = self.connector.out_features if isinstance(self.connector, Connector) else width
         self.fusion = FUSIONS[config.fusion](config)
-        self.cross_attention = self.fusion.attach(self.language_model, self.connector.out_features)
+        self.cross_attention = self.fusion.attach(self.language_model, self._picture_width)
         self.post_init()
         self.apply_freezing()
+        rehearsal.initialize_stock_parts(self)
 
-    def get_input_embeddings(self) -> Any:
-        return self.language_model.get_input_embeddings()
-
-    def get_output_embeddings(self) -> Any:
-        return self.language_model.get_output_embeddings()
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if forward := vars(cls).get("forward"):
+            # Generation with a cache encodes the pictures ahead of `forward`, which must then pass them on unseen.
+            named = inspect.signature(forward).parameters
+            inherit_keywords(forward, super(cls, cls).forward)
+            cls._passes_pictures_on &= "pictures" in inspect.signature(forward).parameters and (
+                "pixel_values" not in named or "pictures" in named
+            )
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError("Use m4.smart_tokenizer_and_embedding_resize, which keeps the pretrained rows apart.")
 
-    def apply_freezing(self) -> None:
-        config, embedding, head = self.config, self.get_input_embeddings(), self.get_output_embeddings()
-        self.vision_model.requires_grad_(not config.freeze_vision_layers)
-        self.language_model.requires_grad_(not config.freeze_text_layers)
-        self.connector.requires_grad_(not config.freeze_connector)
-        self.cross_attention.requires_grad_(not config.freeze_connector)
-        head.freeze_pretrained(config.freeze_text_layers if head.weight is embedding.weight else config.freeze_lm_head)
-        embedding.freeze_pretrained(config.freeze_text_layers)
-        self.train(self.training)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if not _trains(self.vision_model):
-            self.vision_model.eval()
-        # Batch statistics would tie a picture's features to whatever shares its micro-batch.
-        for module in self.vision_model.modules():
-            if isinstance(module, BatchNorm):
-                module.eval()
-        return self
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._passes_pictures_on:
+            return super().generate(*args, **kwargs)
+        return generate_by_rereading(self, *args, **kwargs)
 
     @cached_property
     def traits(self) -> LanguageTraits:
@@ -96,14 +94,16 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
 
     def encode_images(self, pixel_values: Tensor) -> Tensor:
         """(pictures, 3, size, size) to the (pictures, tokens, width) that the language model meets."""
+        return self.connector(self.encoder_features(pixel_values))
+
+    def measure_connector(self) -> None:
+        """Find out by running it how many tokens a subclass, or a connector that was put in, makes of a picture."""
         size = self.config.image_settings["size"]
-        if pixel_values.shape[1:] != (3, size, size):
-            raise UsageError(f"pixel_values must be (pictures, 3, {size}, {size}), not {tuple(pixel_values.shape)}.")
-        with torch.set_grad_enabled(
-            torch.is_grad_enabled() and (_trains(self.vision_model) or pixel_values.requires_grad)
-        ):
-            tokens = vision.encode(self.vision_model, self.config.vision_config, pixel_values)
-        return self.connector(tokens)
+        if is_own(type(self)) or not (isinstance(self.connector, Connector) or self.config.connector):
+            with probing(self):
+                features = self.encode_images(torch.zeros(2, 3, size, size, device=self.device))
+            count = checked_tokens(features, 2, self._picture_width, f"model.architecture: {type(self).__name__}")
+            self.config.image_seq_len = count if self.config.fusion == "inline" else 1
 
     @can_return_tuple
     def forward(
@@ -124,6 +124,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         picture_index: Tensor | None = None,
         layout: Layout | None = None,
         past_key_values: Cache | None = None,
+        return_logits: bool | None = None,
         **kwargs: Any,
     ) -> VLOOMOutput:
         """`pixel_values` are the batch's pictures in the order of their `<image>` tokens, without padding.
@@ -131,11 +132,14 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         Position ids that restart mark the documents packed into a row. The loss is the sum over labels, times their
         `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the encoder's
         outputs, may stand in for `pixel_values`. `layout` is the collator's, and is worked out here if it is not
-        given. `pictures` and `picture_index` are `generate`'s.
+        given. `pictures` and `picture_index` are `generate`'s. With labels there are logits only if `return_logits`
+        says so, or by default in evaluation without gradients.
         """
         cache = past_key_values if cache is None else cache
         drop_implied_masks(kwargs)
         kernel.check(input_ids.device)
+        if return_logits is None:
+            return_logits = layout is None and not self.training and not torch.is_grad_enabled()
         if layout is None:
             layout = self._lay_out(input_ids, attention_mask, position_ids, labels, cache, picture_index)
         if picture_index is None:
@@ -151,7 +155,6 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         with self._attention(layout, inputs, for_loss=labels is not None) as keywords:
             if labels is None:
                 output = self.language_model(**inputs | keywords, logits_to_keep=logits_to_keep)
-                output.logits[..., self.config.num_tokens :] = torch.finfo(output.logits.dtype).min
                 result = {"logits": output.logits}
             else:
                 assert layout.learned is not None
@@ -159,8 +162,15 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
                     labels, layout.learned, loss_weights, num_items_in_batch, self.config.num_tokens, z_loss
                 )
                 output, result = language_loss(
-                    self.language_model, inputs | keywords, targets, self.traits.logit_transform
+                    self.language_model,
+                    inputs | keywords,
+                    targets,
+                    None if return_logits else self.traits.logit_transform,
                 )
+                if return_logits:
+                    result["logits"] = output.logits
+            if "logits" in result:
+                result["logits"][..., self.config.num_tokens :] = torch.finfo(output.logits.dtype).min
         self.fusion.finish(inputs, layout.places, output.get(CACHE))
         return VLOOMOutput(**result, **{name: output.get(name) for name in (CACHE, "hidden_states", "attentions")})
 
@@ -223,13 +233,18 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             # No token sees this one.
             size = self.config.image_settings["size"]
             pictures = Pictures(self.encode_images(torch.zeros(1, 3, size, size, device=self.device)))
+        if pictures and self.config.fusion == "inline" and pictures.features.shape[1] != each:
+            raise UsageError(
+                f"The connector makes {pictures.features.shape[1]} tokens of a picture, not {each}. After changing it, "
+                "make the processor again with VLOOMProcessor.for_model."
+            )
         return self.fusion.with_earlier(pictures, cache)
 
     def _needs_a_picture(self) -> bool:
         """Ranks must make the same calls and get the same gradients, and a loss must reach something that trains."""
         if zero.has_shards(self.vision_model):
             return True
-        return self.training and (ranks.world_size() > 1 or not _trains(self.language_model))
+        return self.training and (ranks.world_size() > 1 or not trains(self.language_model))
 
     def _attention(
         self, layout: Layout, inputs: dict[str, Any], for_loss: bool
@@ -263,14 +278,11 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
     def weights_are_ready(self) -> None:
         """Try the language model now, while every rank is here, and refuse one that cannot work."""
         self.traits = measure_traits(self.language_model)
+        self.measure_connector()
         with probing(self):
             self.fusion.check(self.language_model)
         if not self.config.freeze_lm_head and self.get_output_embeddings().partially_freeze:
             logger.warning("freeze_lm_head is off, but the head is tied to the frozen embedding and stays frozen.")
-
-
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 AutoModelForImageTextToText.register(VLOOMConfig, VLOOMForCausalLM)

@@ -131,3 +131,7 @@ def attach_blocks(config: VLOOMConfig, picture_width: int, layers: nn.ModuleList
             blocks.append(block)
             layer.register_forward_pre_hook(block.run_before, with_kwargs=True)
     return blocks
+
+
+def gated_blocks(model: nn.Module) -> list[GatedCrossAttention]:
+    return [module for module in model.modules() if isinstance(module, GatedCrossAttention)]

@@ -41,6 +41,10 @@ def as_stock_model(model: VLOOMForCausalLM, format: str) -> hf.PreTrainedModel:
 
 def _check_fit(model: VLOOMForCausalLM, format: str) -> None:
     config, text = model.config, model.config.text_config
+    for key, code in config.own_code.items():
+        raise UsageError(
+            f"This model does not fit the {format} format: {key} is {code.own_name}, which that cannot run."
+        )
     language, encoder = "language_model_name: its", "vision_model_name: its"
     # For each setting, its value and those that the format can have.
     needs: dict[str, tuple[Any, tuple[Any, ...]]] = {

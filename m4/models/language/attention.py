@@ -45,7 +45,8 @@ def kept_apart(config: PreTrainedConfig, documents: Boundaries, real: Tensor) ->
 def _mask(make_mask: Callable[..., Tensor], **arguments: Any) -> Tensor | Reach | None:
     """A `Reach` travels to the layers in the mask's place."""
     documents, local_size = _DOCUMENTS.get(), arguments.get("local_size")
-    if documents is None:
+    # A user's architecture may also call the model on other tokens than the batch's.
+    if documents is None or sum(documents.lengths) != arguments["batch_size"] * arguments["kv_length"]:
         return make_mask(**arguments)
     if local_size and local_size == getattr(arguments["config"], "attention_chunk_size", None):
         documents, local_size = documents.in_chunks(local_size), None

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from m4.compat.transformers import keep_soft_caps, tie_also
 from m4.distributed import zero
 from m4.errors import UsageError
-from m4.models.language.decoupled import decouple
+from m4.models.language.decoupled import DecoupledEmbedding, decouple
 
 logger = logging.getLogger(__name__)
 
@@ -80,3 +80,21 @@ def _weight_shapes(config: PreTrainedConfig) -> dict[str, Any]:
     with zero.unsharded(), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     return {name: weight.shape for name, weight in model.state_dict().items()}
+
+
+def decouple_tables(model: PreTrainedModel, num_pretrained_tokens: int) -> None:
+    """Give a language model that was built with plain tables the decoupled ones of `build_language_model`."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if isinstance(embedding, DecoupledEmbedding) or type(head) is not nn.Linear:
+        return
+    added, device = embedding.num_embeddings - num_pretrained_tokens, embedding.weight.device
+    # Taken from new modules, since zero.Init shards a weight only when its module is built.
+    embedding.weight = nn.Embedding(num_pretrained_tokens, embedding.embedding_dim, device=device).weight
+    shorter = nn.Linear(head.in_features, num_pretrained_tokens, head.bias is not None, device=device)
+    head.weight, head.bias = shorter.weight, shorter.bias
+    embedding.num_embeddings = head.out_features = num_pretrained_tokens
+    if (embedding.padding_idx or 0) >= num_pretrained_tokens:
+        embedding.padding_idx = None
+    decouple(embedding, added)
+    decouple(head, added)
+    tie_added_rows(model)

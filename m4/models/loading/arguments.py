@@ -2,6 +2,7 @@
 
 import os
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +57,13 @@ def saved_config(config_class: Any, source: Source) -> PreTrainedConfig:
     return config_class.from_dict(values)
 
 
+def config_folder(given: Any) -> Source | None:
+    """Where a config lies that is given as a file, a folder or a hub id."""
+    if not isinstance(given, str | os.PathLike):
+        return None
+    return Source(os.fspath(Path(given).parent if Path(given).is_file() else given))
+
+
 def as_config(config_class: Any, given: Any, keywords: dict[str, Any]) -> PreTrainedConfig:
     """A private copy of the config, with the keywords that are settings taken out of `keywords` and applied."""
     if isinstance(given, str | os.PathLike):
@@ -83,9 +91,7 @@ def name_language_model(config: PreTrainedConfig, name: str | None, hub_options:
 
 def refuse_leftovers(keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
-        if name == "trust_remote_code" and value:
-            raise UsageError("Backbones that need remote code are not supported.")
-        if name not in _BOOKKEEPING and value is not None and name != "trust_remote_code":
+        if name not in _BOOKKEEPING and value is not None:
             raise UsageError(f"Unknown setting {name!r}.{suggestion(name, ModelSettings.model_fields)}")
 
 

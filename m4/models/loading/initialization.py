@@ -3,13 +3,17 @@
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from m4.compat.transformers import local_torch_dtype
 from m4.distributed import ranks, zero
+
+_CONSTRUCTOR = "_vloom_constructor"
 
 
 def draw_seed() -> int:
@@ -24,10 +28,35 @@ def seeded(seed: int, name: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def plainly(seed: int, name: str) -> Iterator[None]:
+    """Modules built inside are whole, seeded, in fp32 and on the CPU."""
+    with zero.unsharded(), torch.device("cpu"), local_torch_dtype(torch.float32), seeded(seed, name):
+        yield
+
+
+def initialized_by(module: nn.Module, construct: Callable[[], nn.Module]) -> None:
+    """Have a module start with the values that its constructor gives."""
+    vars(module)[_CONSTRUCTOR] = construct
+
+
+def copy_all(source: nn.Module, target: nn.Module, is_wanted: Callable[[str], bool]) -> None:
+    """The wanted parameters and buffers, those that are never saved included."""
+    values = dict(chain(source.named_parameters(), source.named_buffers()))
+    for name, tensor in chain(target.named_parameters(), target.named_buffers()):
+        if is_wanted(name):
+            zero.write(tensor, values[name])
+
+
 def initialize(model: PreTrainedModel, seed: int, is_wanted: Callable[[str], bool]) -> None:
     """Initialise the parameters whose names are wanted, each module as the model that owns it says."""
 
     def visit(module: nn.Module, owner: PreTrainedModel, prefix: str) -> None:
+        if construct := vars(module).get(_CONSTRUCTOR):
+            with plainly(seed, prefix):
+                fresh = construct()
+            copy_all(fresh, module, lambda name: is_wanted(prefix + name))
+            return
         for name, child in module.named_children():
             visit(child, child if isinstance(child, PreTrainedModel) else owner, f"{prefix}{name}.")
         # A module may set its children's weights too, as GPT-2's does to scale them by depth.

@@ -7,6 +7,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConf
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.config import VLOOMConfig
+from m4.models.fusion.own_connector import count_tokens
 from m4.models.language import tokens
 from m4.models.language.templates import read_chat_template
 from m4.models.loading.sources import changed_config, described_config, located, switch_off_dropout
@@ -41,7 +42,7 @@ def forget_backbones(config: PreTrainedConfig) -> None:
     if config.vision_model_name:
         config.vision_config = config.image_settings = config.vision_width = None
     if isinstance(config, VLOOMConfig):
-        config.text_config = config.num_pretrained_tokens = None
+        config.text_config = config.num_pretrained_tokens = config.connector_tokens = None
 
 
 def _language_config(config: VLOOMConfig, hub_options: dict[str, Any]) -> PreTrainedConfig:
@@ -84,7 +85,7 @@ def _resolve_encoder(config: PreTrainedConfig, hub_options: dict[str, Any]) -> N
 
 
 def _measure_encoder(config: PreTrainedConfig) -> None:
-    encoder = config.vision_config
+    encoder, config.connector_tokens = config.vision_config, None
     for choice in (features.LAYER, features.SKIPPED):
         vars(encoder).pop(choice, None)
     if (layer := getattr(config, "vision_feature_layer", None)) is not None:
@@ -126,6 +127,8 @@ def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> Non
             )
         config.eos_token_id = tokenizer.eos_token_id
     config.num_pretrained_tokens = split
+    if config.decouple_vocabulary is None:
+        config.decouple_vocabulary = bool(config.added_tokens)
     config.additional_vocab_size = max(config.additional_vocab_size, size - split)
     config.text_config.vocab_size = round_up(max(table, config.num_tokens), config.resize_token_embeddings_multiple)
 
@@ -138,6 +141,15 @@ def _resolve_connector(config: VLOOMConfig) -> None:
             f"pixel_shuffle_factor {factor} does not divide the encoder's grid of {config.vision_grid} patches a "
             "side. Change it, or image_size."
         )
+    if config.connector and config.use_resampler is None:
+        config.use_resampler = False
+    if config.connector and (config.use_resampler or factor > 1 or config.projector_type != "linear"):
+        raise UsageError("connector replaces use_resampler, pixel_shuffle_factor and projector_type. Remove them.")
+    if config.connector_params and not config.connector:
+        raise UsageError("connector_params are for a class that connector names.")
+    if config.connector and not config.connector_tokens:
+        count = count_tokens(config)
+        config.connector_tokens = count if config.fusion == "inline" else 1
     heads, inner = getattr(text, "num_attention_heads", None), getattr(text, "intermediate_size", None)
     defaults = {
         "use_resampler": factor == 1,

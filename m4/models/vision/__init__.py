@@ -100,6 +100,11 @@ def vision_model_name_to_model(name: str, model: nn.Module) -> nn.Module:
     return getattr(model, "vision_model", getattr(model, "visual", model))
 
 
+def is_encoder(module: nn.Module) -> bool:
+    """Whether it is an encoder that was built here, or a part of one."""
+    return "_in_vloom_encoder" in vars(module)
+
+
 def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
     for parameter in encoder.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -110,4 +115,5 @@ def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
             gather_with_children(module)
         # Keeps the composed model's initialisation away.
         mark_initialized(module)
+        vars(module)["_in_vloom_encoder"] = True
     return encoder

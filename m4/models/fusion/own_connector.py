@@ -1,0 +1,81 @@
+"""A user's connector: built as its constructor says, under every engine, and measured by running it."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from m4.code import Code, blamed
+from m4.compat.deepspeed import gather_with_children
+from m4.compat.transformers import local_torch_dtype, mark_initialized
+from m4.distributed import zero
+from m4.errors import UsageError
+from m4.models.config import VLOOMConfig
+from m4.models.loading.initialization import initialized_by
+
+KEY = "model.connector"
+
+
+def build_own_connector(config: VLOOMConfig, out_features: int) -> nn.Module:
+    construct, dtype = _constructor(config, out_features), torch.get_default_dtype()
+    # A constructor may touch its layers' weights, which zero.Init would have taken away.
+    with zero.unsharded():
+        connector = construct()
+    for parameter in connector.parameters():
+        parameter.data = parameter.data.to(dtype)
+    for module in connector.modules():
+        mark_initialized(module)
+    initialized_by(connector, construct)
+    gather_with_children(connector)
+    with zero.sharded_if_enabled(connector):
+        return connector
+
+
+def count_tokens(config: VLOOMConfig) -> int:
+    """How many the connector makes of a picture. One of the wrong kind or shape is refused."""
+    assert config.vision_tokens and config.vision_width and config.vision_grid
+    width = getattr(config.text_config, "word_embed_proj_dim", config.text_config.hidden_size)
+    construct, name = _constructor(config, width), config.connector.own_name
+    with zero.unsharded(), torch.device("cpu"), local_torch_dtype(torch.float32), torch.random.fork_rng(devices=[]):
+        with blamed(KEY, f"{name}({config.vision_width}, {width}, **connector_params) failed"):
+            connector = construct().eval()
+        features = torch.randn(3, config.vision_tokens, config.vision_width)
+        with torch.no_grad(), blamed(KEY, f"{name} failed on features of shape {tuple(features.shape)}"):
+            output = connector(features)
+    return checked_tokens(output, len(features), width, f"{KEY}: {name}")
+
+
+def checked_tokens(output: Any, pictures: int, width: int, who: str) -> int:
+    shape = tuple(output.shape) if isinstance(output, Tensor) else ()
+    if len(shape) != 3 or shape[::2] != (pictures, width) or not shape[1]:
+        found = shape if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise UsageError(f"{who} must give the shape ({pictures}, tokens, {width}) for {pictures} images, not {found}.")
+    return shape[1]
+
+
+def _constructor(config: VLOOMConfig, out_features: int) -> Callable[[], nn.Module]:
+    if not isinstance(config.connector, Code):
+        raise UsageError(f"This config names the connector {config.connector}, which needs trust_remote_code=True.")
+    kind = config.connector.load(KEY, nn.Module)
+    grid = config.vision_grid, config.vision_grid
+    return partial(_construct, kind, config.vision_width, out_features, config.connector_params, grid)
+
+
+def _construct(kind: Any, in_features: Any, out_features: int, params: dict[str, Any], grid: Any) -> nn.Module:
+    connector = kind(in_features, out_features, **({"grid": grid} if _names_grid(kind.__init__) else {}) | params)
+    if _names_grid(kind.__init__) or _names_grid(kind.forward):
+        connector.register_forward_pre_hook(partial(_on_grid, grid), with_kwargs=True)
+    return connector
+
+
+def _on_grid(grid: tuple[int, int], connector: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One that asks for the grid gets its patches alone, without class and register tokens."""
+    told = {"grid": grid} if _names_grid(connector.forward) and len(args) == 1 else {}
+    return (args[0][:, -grid[0] * grid[1] :], *args[1:]), told | kwargs
+
+
+def _names_grid(function: Any) -> bool:
+    return "grid" in inspect.signature(function).parameters

@@ -1,0 +1,69 @@
+"""Generation for any architecture that gives logits: the whole text goes through it again for each new token."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from m4.errors import UsageError
+from m4.models.calling import call
+
+
+@torch.no_grad()
+def generate_by_rereading(
+    model: Any,
+    inputs: Tensor | None = None,
+    *,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    pixel_values: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Prompts go one at a time and without padding, which asks the least of the model."""
+    ids = inputs if input_ids is None else input_ids
+    if ids is None:
+        raise UsageError("generate needs input_ids. Make them with VLOOMProcessor.")
+    if len(ids) > 1 and options.get("return_dict_in_generate"):
+        raise UsageError(f"{type(model).__name__} can use return_dict_in_generate for one prompt only.")
+    real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+    counts = (((ids == model.config.image_token_id) & real).sum(1) // model.config.image_seq_len).tolist()
+    pictures = [None] * len(ids) if pixel_values is None else pixel_values.to(ids.device).split(counts)
+    outputs = []
+    for row, kept, own in zip(ids, real, pictures, strict=True):
+        reader = _Rereader(model, own if own is not None and len(own) else None)
+        output = reader.generate(
+            row[kept][None], attention_mask=kept[kept][None].long(), **options | {"use_cache": False}
+        )
+        if not isinstance(output, Tensor):
+            return output
+        outputs.append(torch.cat([row.expand(len(output), -1), output[:, int(kept.sum()) :]], dim=1))
+    width, padding = max(output.shape[1] for output in outputs), model.generation_config.pad_token_id
+    return torch.cat([F.pad(output, (0, width - output.shape[1]), value=padding) for output in outputs])
+
+
+class _Rereader(PreTrainedModel, GenerationMixin):
+    """One prompt's pictures and the model, in the form that transformers' loop takes."""
+
+    def __init__(self, model: Any, pictures: Tensor | None) -> None:
+        super().__init__(PreTrainedConfig(vocab_size=model.config.num_tokens))
+        self.inner, self.pictures, self.generation_config = model, pictures, model.generation_config
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> CausalLMOutputWithPast:
+        config = self.inner.config
+        inputs = {
+            "input_ids": input_ids,
+            "attention_mask": torch.ones_like(input_ids),
+            "position_ids": torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids),
+            "pixel_values": None if self.pictures is None else self.pictures.repeat(len(input_ids), 1, 1, 1),
+            "logits_to_keep": 1,
+        }
+        logits = call(self.inner, inputs).get("logits")
+        if logits is None:
+            raise UsageError(f"model.architecture: without labels, {type(self.inner).__name__} must return `logits`.")
+        logits = logits[:, -1:, : config.num_tokens].clone()
+        # It would stand for a picture that is not there.
+        logits[..., config.image_token_id] = -torch.inf
+        return CausalLMOutputWithPast(logits=logits)
