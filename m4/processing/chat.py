@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -82,18 +83,30 @@ def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[str | S
         messages[-1]["content"].append(text or {"type": "image"})
         if part and text and part.learned and part.text.strip():
             learned[len(messages) - 1] = text
+    is_open = messages[-1] == {"role": "assistant", "content": []}
+    render = partial(processor.apply_chat_template, add_generation_prompt=is_open)
+    return rendered_spans(render, tokenizer, messages[: -1 if is_open else None], learned)
+
+
+def rendered_spans(
+    render: Callable[[list[dict[str, Any]]], str],
+    tokenizer: SpanTokenizer,
+    messages: list[dict[str, Any]],
+    learned: dict[int, dict[str, Any]],
+) -> list[Span | None]:
+    """`learned` has, by the number of each message that is, its last text, which is changed here."""
     answers = ["".join(entry.get("text", IMAGE) for entry in messages[number]["content"]) for number in learned]
     for last in learned.values():
         # Inside any white space, which the template may trim.
         body = last["text"].rstrip()
         last["text"] = body + _END + last["text"][len(body) :]
-    is_open = messages[-1] == {"role": "assistant", "content": []}
     try:
-        rendered = processor.apply_chat_template(messages[: -1 if is_open else None], add_generation_prompt=is_open)
+        rendered = render(messages)
     except (TemplateError, TypeError) as error:
         raise UsageError(f"The chat template refuses it: {first_line(error)}") from error
     *answered, rest = rendered.split(_END)
-    if len(answered) != len(answers) or rendered.count(IMAGE) != sum(part is None for part in parts):
+    pictures = sum(entry["type"] == "image" for message in messages for entry in message["content"])
+    if len(answered) != len(answers) or rendered.count(IMAGE) != pictures:
         raise UsageError("The chat template drops or repeats one of its answers or pictures.")
 
     spans: list[Span] = []
@@ -105,7 +118,7 @@ def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[str | S
         stop = tokenizer.leading_special(after)
         ending = after[:stop]
         if not stop and index == len(answers) - 1 and not after.strip():
-            ending, stop = processor.tokenizer.eos_token or "", len(after)
+            ending, stop = tokenizer.eos_token, len(after)
         spans += [Span(before[:start], markup=True), Span(before[start:] + ending, markup=True, learned=True)]
         stretches[index + 1] = after[stop:]
     spans.append(Span(stretches[-1], markup=True))

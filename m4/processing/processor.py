@@ -1,13 +1,15 @@
 """`VLOOMProcessor`: prompts and pictures in, the model's inputs out."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self
 
 import torch
 from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from m4.distributed import zero
 from m4.errors import UsageError
 from m4.hub.models import push_saved
 from m4.models.config import FORMAT_VERSION, VLOOMConfig
@@ -16,10 +18,12 @@ from m4.models.language import tokens
 from m4.models.loading.resolve import resolve
 from m4.models.loading.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
+from m4.processing.assistant_mask import assistant_mask
 from m4.processing.chat import multimodal_template
 from m4.processing.images import load_image
 from m4.processing.pixels import ImageProcessor
 from m4.processing.prompts import PictureMarkup
+from m4.processing.spans import SpanTokenizer
 
 
 class VLOOMProcessor(ProcessorMixin):
@@ -52,6 +56,9 @@ class VLOOMProcessor(ProcessorMixin):
     ) -> Self:
         """The processor of a model or of its config. A `tokenizer` is copied and given the model's added tokens."""
         config = model if isinstance(model, VLOOMConfig) else model.config
+        # A sharded model has done this when it was loaded, with all ranks present.
+        if hasattr(model, "measure_connector") and not zero.has_shards(model):
+            model.measure_connector()
         hub_options = getattr(model, "hub_options", {}) | hub_options
         markup = tokens.markup_tokens(config)
         if tokenizer is not None:
@@ -104,6 +111,36 @@ class VLOOMProcessor(ProcessorMixin):
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """As the model's: a new repository is private unless `private=False`."""
         return push_saved(self, repo_id, options)
+
+    def apply_chat_template(
+        self,
+        conversation: Any,
+        chat_template: str | None = None,
+        *args: Any,
+        return_assistant_tokens_mask: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' own. `assistant_masks` marks what training learns: each answer, and the token that ends it."""
+        render = partial(super().apply_chat_template, chat_template=chat_template)
+        batch = super().apply_chat_template(conversation, chat_template, *args, **kwargs)
+        if not return_assistant_tokens_mask:
+            return batch
+        if not isinstance(batch, Mapping):
+            raise UsageError("return_assistant_tokens_mask needs tokenize=True and return_dict=True.")
+        render = partial(render, **kwargs | {"tokenize": False})
+        tokenizer, masks = SpanTokenizer(self.tokenizer), []
+        chats = [conversation] if isinstance(conversation[0], Mapping) else conversation
+        for chat, row, real in zip(chats, batch["input_ids"], batch["attention_mask"], strict=True):
+            mask, ids = (
+                torch.zeros(len(row), dtype=torch.long),
+                torch.as_tensor(row)[torch.as_tensor(real) > 0].tolist(),
+            )
+            found = assistant_mask(render, tokenizer, self.markup, chat, ids, self.tokenizer.decode(ids))
+            mask[torch.as_tensor(real) > 0] = torch.tensor(found)
+            masks.append(mask.tolist())
+        like = batch["input_ids"]
+        kind = None if isinstance(like, list) else "pt" if isinstance(like, torch.Tensor) else "np"
+        return BatchFeature({**batch, **BatchFeature({"assistant_masks": masks}, kind)})
 
     @property
     def start(self) -> str:

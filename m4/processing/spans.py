@@ -49,7 +49,7 @@ class SpanTokenizer:
             ]
         )
         backend.encode_special_tokens = True
-        self._backend = backend
+        self._backend, self.eos_token = backend, tokenizer.eos_token or ""
         self._special = re.compile("|".join(map(re.escape, sorted(self._alias, key=len, reverse=True))))
         self._real_id = np.arange(max(backend.get_vocab().values()) + 1)
         for index, token in special.items():
