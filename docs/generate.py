@@ -40,7 +40,9 @@ def config_reference() -> str:
             default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default))}`"
             choices = [choice for option in schema.get("anyOf", [schema]) for choice in option.get("enum", [])]
             listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-            lines.append(f"| `{name}` | {default.replace('`null`', '')} | {field.description}{listed} |")
+            lines.append(
+                f"| `{name}` | {default.replace('`null`', '')} | {' '.join(field.description.split())}{listed} |"
+            )
         lines.append("")
     return "\n".join(lines)
 

@@ -16,7 +16,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UsageError("\n".join(cls._explain(problem) for problem in error.errors())) from None
+            raise UsageError("\n".join(cls._explain(problem) for problem in error.errors()[:20])) from None
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:
@@ -40,4 +40,4 @@ class Settings(BaseModel):
             return f"The setting {key!r} is required."
         if problem["type"] == "value_error":
             return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-        return f"{key or 'settings'}: {problem['msg']}, not {problem['input']!r}."
+        return f"{key or 'settings'}: {problem['msg']}, not {problem['input']!r:.200}."

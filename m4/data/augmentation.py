@@ -28,10 +28,10 @@ class Augmentation:
     def tried(cls, code: Code, seed: int, max_pixels: int) -> "Augmentation":
         """The named function, after one call on a plain picture."""
         augmentation = cls(code.load(KEY), seed, max_pixels)
-        with blamed(KEY, f"{code.title}(image, generator) failed"):
+        with blamed(KEY, f"{code.own_name}(image, generator) failed"):
             result = augmentation._changed(Picture(Image.linear_gradient("L").resize((640, 480))), (0,))
         if not isinstance(result, Image.Image):
-            raise UsageError(f"{KEY}: {code.title} must return a PIL image, not {type(result).__name__}.")
+            raise UsageError(f"{KEY}: {code.own_name} must return a PIL image, not {type(result).__name__}.")
         return augmentation
 
     def __call__(self, document: Document, source: int, address: Address) -> Document:

@@ -1,7 +1,7 @@
 """From rows to one micro-batch, with everything that the model would otherwise ask the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ class Batch:
 
     def losses_by_source(self, token_losses: Tensor) -> Tensor:
         sums = token_losses.new_zeros(len(self.tally.epochs), dtype=torch.float64)
-        return sums.index_add_(0, self.sources.clamp(min=0).flatten(), token_losses.double().flatten())
+        counted = token_losses.double().masked_fill(self.sources < 0, 0)
+        return sums.index_add_(0, self.sources.clamp(min=0).flatten(), counted.flatten())
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,15 @@ class Collator:
     # Takes input_ids, attention_mask, position_ids and labels.
     lay_out: Callable[..., Layout] | None = None
     hashes_pictures: bool = False
+    # For a model that must make the same calls in every micro-batch: a document with a picture, of no source.
+    filler: Segment | None = None
 
     def __call__(self, rows: list[Row]) -> Batch:
         """No documents give a row of padding, for a rank that has to keep step with the others."""
         lines = self._lines(rows)
+        if self.filler and all(segment.pixels is None for line in lines for segment in line):
+            # Alone, it keeps its labels, since a mean over none is not a number. Nothing of it is counted.
+            lines.append([replace(self.filler, learned=self.filler.learned & (not lines))])
         tokens, sources = self._tokens(lines)
         inputs: dict[str, Any] = {name: torch.from_numpy(values) for name, values in tokens.items()}
         if self.lay_out:
@@ -76,25 +82,26 @@ class Collator:
 
     def _tokens(self, lines: list[list[Segment]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         settings, lengths = self.settings, [sum(len(segment.ids) for segment in line) for line in lines]
-        length = padded_length(max([2, *lengths]), settings.pad_to_length, settings.pad_to_multiple_of)
+        longest = max([2, *lengths])
+        length = max(longest, padded_length(longest, settings.pad_to_length, settings.pad_to_multiple_of))
         ids = np.full((max(1, len(lines)), length), self.encoder.pad_id, dtype=np.int64)
         labels, sources, positions = np.full_like(ids, IGNORE_INDEX), np.full_like(ids, -1), np.zeros_like(ids)
+        mask = np.zeros_like(ids)
         for index, line in enumerate(lines):
             start = length - lengths[index] if settings.padding_side == "left" else 0
             for segment in line:
                 span = slice(start, start + len(segment.ids))
                 ids[index, span], sources[index, span] = segment.ids, segment.source
                 labels[index, span] = np.where(segment.learned, segment.ids, IGNORE_INDEX)
-                positions[index, span] = np.arange(len(segment.ids))
+                positions[index, span], mask[index, span] = np.arange(len(segment.ids)), 1
                 start = span.stop
-        mask = (sources >= 0).astype(np.int64)
         mask[:, 0] |= not lines
         return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "labels": labels}, sources
 
     def _tally(self, rows: list[Row], sources: np.ndarray, labels: np.ndarray) -> Tally:
         """Tokens are counted in the tensors, so that the log says what the model got."""
         tally = Tally.empty(len(self.sources))
-        for name, counted in (("tokens", sources >= 0), ("learned_tokens", labels != IGNORE_INDEX)):
+        for name, counted in (("tokens", sources >= 0), ("learned_tokens", (sources >= 0) & (labels != IGNORE_INDEX))):
             tally.counts[name] += np.bincount(sources[counted], minlength=len(self.sources))
         for segment in (segment for row in rows for segment in row.segments):
             tally.counts["documents"][segment.source] += not segment.continues

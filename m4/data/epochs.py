@@ -65,20 +65,6 @@ class EvenStream:
     def next_epoch(self) -> None:
         self._begin(self.epoch + 1, 0)
 
-    def __next__(self) -> tuple[Address, Shard]:
-        stripe = int(np.searchsorted(self._ends, self.offset, side="right"))
-        place, end = self._stripe_ends[stripe] - (self._ends[stripe] - self.offset), self._stripe_ends[stripe]
-        if not len(self._records):
-            index = int(np.searchsorted(self._shard_ends, place, side="right"))
-            self._number = int(self._shards[index])
-            self._shard = self.dataset.shard(self._number)
-            first = self._shard_ends[index] - len(self._shard)
-            self._records = shuffled(self._shard, self._chance(1, self._number))[place - first : end - first].copy()
-        record, self._records = int(self._records[0]), self._records[1:]
-        self.offset += 1
-        self._held = self._shard.hold(record)
-        return Address(self.epoch, self._number, record), self._shard
-
     def _begin(self, epoch: int, offset: int) -> None:
         self.epoch, self.offset = epoch, offset
         # What the current stripe has left in the current shard.
@@ -93,6 +79,20 @@ class EvenStream:
         # Where this lane's stripes end: among all records, and among its own.
         self._stripe_ends = lengths.cumsum().reshape(lengths.shape)[order, self.lane]
         self._ends = lengths[order, self.lane].cumsum()
+
+    def __next__(self) -> tuple[Address, Shard]:
+        stripe = int(np.searchsorted(self._ends, self.offset, side="right"))
+        place, end = self._stripe_ends[stripe] - (self._ends[stripe] - self.offset), self._stripe_ends[stripe]
+        if not len(self._records):
+            index = int(np.searchsorted(self._shard_ends, place, side="right"))
+            self._number = int(self._shards[index])
+            self._shard = self.dataset.shard(self._number)
+            first = self._shard_ends[index] - len(self._shard)
+            self._records = shuffled(self._shard, self._chance(1, self._number))[place - first : end - first].copy()
+        record, self._records = int(self._records[0]), self._records[1:]
+        self.offset += 1
+        self._held = self._shard.hold(record)
+        return Address(self.epoch, self._number, record), self._shard
 
     def _chance(self, purpose: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.source, self.epoch, purpose, index])

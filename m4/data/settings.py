@@ -1,5 +1,7 @@
 """The `data:` section of a run."""
 
+import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -7,20 +9,45 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
 
 from m4.code import NamedCode
+from m4.errors import UsageError
 from m4.models.settings import Location
 from m4.schema import Settings
 
+IN_MEMORY = "in-memory:"
+
+
+class InMemory(str):
+    """The path of records that a program holds. Its text is all that a saved config keeps of them."""
+
+    records: Any
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+
+def _path(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        return value if isinstance(value, InMemory) else os.fspath(value)
+    if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")) or type(value) in (dict, bytes):
+        raise UsageError(f"Give a path, a datasets.Dataset or a sequence of records, not a {type(value).__name__}.")
+    path = InMemory(IN_MEMORY + type(value).__name__)
+    path.records = value
+    return path
+
 
 class SourceSettings(Settings):
-    path: Location
-    """A folder, a file, a glob or brace pattern, an fsspec URL, a data set's hub id, or `builtin:shapes`."""
+    path: Annotated[str, PlainValidator(_path), WithJsonSchema({"type": "string"})]
+    """A folder, a file, a glob or brace pattern, an fsspec URL, a data set's hub id, or `builtin:shapes`.
+    From Python, also a `datasets.Dataset` or a sequence of records."""
     format: str | None = None
     """Default: detected from the content."""
     name: str | None = None
@@ -54,14 +81,25 @@ class SourceSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
+        return value if type(value) is dict or isinstance(value, cls) else {"path": value}
 
     def ordering(self) -> dict[str, Any]:
         """The settings that, with the content, decide which documents come when."""
         return self.model_dump(include={"weight", "columns", "split", "subset"})
 
 
-Sources = Annotated[list[SourceSettings], BeforeValidator(lambda v: [v] if isinstance(v, str | dict) else v or [])]
+def as_sources(given: Any) -> list[Any]:
+    """One source or several, as a list of their settings, with any records in memory wrapped."""
+    listed = [] if given is None else given if type(given) in (list, tuple) else [given]
+    sources = [source if type(source) in (dict, SourceSettings) else {"path": source} for source in listed]
+    for index, source in enumerate(sources):
+        # What is no path at all is left for the check to name.
+        with suppress(UsageError, KeyError, TypeError):
+            sources[index] = source | {"path": _path(source["path"])}
+    return sources
+
+
+Sources = Annotated[list[SourceSettings], BeforeValidator(as_sources)]
 
 
 class Limits(Settings):

@@ -72,21 +72,14 @@ class ParquetTable(Table):
 
 
 class DatasetsTable(Table):
-    """A `save_to_disk` folder or a hub id. The rows are memory-mapped, and pictures stay bytes."""
+    """A data set in memory, a `save_to_disk` folder or a hub id. Pictures stay bytes."""
 
-    def __init__(self, place: Place, options: Options) -> None:
+    def __init__(self, place: Place, options: Options, loaded: Any = None) -> None:
         import datasets
 
-        self.place, self.options = place / "rows", options
+        self.place, self.options = place / "rows" if loaded is None else Place("rows"), options
         self.name = place.url
-        try:
-            if any((place / name).is_file() for name in ("state.json", "dataset_dict.json")):
-                loaded = datasets.load_from_disk(place.url)
-            else:
-                loaded = datasets.load_dataset(place.url, options.source.subset)
-        except (OSError, ValueError, RuntimeError) as error:
-            local = "" if Path(place.url).exists() else "no such file or folder is here, and as a hub id "
-            raise UsageError(f"Cannot read {place}: {local}it gives: {first_line(error)}") from error
+        loaded = _load(place, options) if loaded is None else loaded
         if isinstance(loaded, dict):
             loaded = datasets.concatenate_datasets([loaded[split] for split in options.choose_splits(place, loaded)])
         self.classes = {name: f for name, f in loaded.features.items() if isinstance(f, datasets.ClassLabel)}
@@ -109,3 +102,15 @@ class DatasetsTable(Table):
     def fingerprint(self) -> str:
         sample = [self.rows[index].to_pylist() for index in range(0, len(self), max(1, len(self) // 64))]
         return hashlib.sha256(repr((len(self), sample)).encode()).hexdigest()
+
+
+def _load(place: Place, options: Options) -> Any:
+    import datasets
+
+    try:
+        if any((place / name).is_file() for name in ("state.json", "dataset_dict.json")):
+            return datasets.load_from_disk(place.url)
+        return datasets.load_dataset(place.url, options.source.subset)
+    except (OSError, ValueError, RuntimeError) as error:
+        local = "" if Path(place.url).exists() else "no such file or folder is here, and as a hub id "
+        raise UsageError(f"Cannot read {place}: {local}it gives: {first_line(error)}") from error

@@ -86,7 +86,7 @@ def has_sidecars(names: list[str]) -> bool:
     return any(name.rpartition(".")[0] in stems or ".text." in name for name in captions)
 
 
-def tables_among(folder: Place, names: list[str]) -> list[Place]:
+def tables_among(folder: Place, names: list[str], options: Options) -> list[Place]:
     """The files of the one kind that a folder's data is in; none if it is in sidecars."""
     candidates = [folder / name for name in names if not is_picture(name)]
     metadata = [place for place in candidates if place.name.lower() in METADATA]
@@ -96,8 +96,13 @@ def tables_among(folder: Place, names: list[str]) -> list[Place]:
         if found := [place for place in metadata or candidates if SUFFIXES.get(place.suffix) == kind]:
             if kind == "txt" and any(map(is_picture, names)):
                 found = [place for place in found if "caption" in place.name.lower()]
+            if options.prompts:
+                # Answers that were written into this folder are no data.
+                found = [place for place in found if place.size() and place.read(0, 10) != b'{"origin":']
             if found:
                 return found
+    if options.prompts and any(map(is_picture, names)):
+        return []
     raise UsageError(
         f"{folder} holds no data that can be read: no metadata.csv or .jsonl, captions in .txt files beside the "
         "pictures, tars, Parquet, CSV, JSON or text."

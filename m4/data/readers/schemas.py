@@ -110,7 +110,7 @@ def llava(fields: Fields) -> Document:
     """`<image>` in a question is where a picture goes."""
     messages = []
     for message in _objects(fields.listed("conversations")):
-        role = _role(message.get("from", message.get("role")))
+        role = role_of(message.get("from", message.get("role")))
         text = _string(message.get("value", message.get("content")))
         messages.append({"role": role, "content": text if role == "assistant" else content_of(text)})
     return _chat(messages, fields, needs_placeholders=True)
@@ -140,7 +140,7 @@ def _objects(entries: list[Any]) -> list[Record]:
     return entries
 
 
-def _role(name: Any) -> str:
+def role_of(name: Any) -> str:
     """An unknown one is refused: it may be a misspelt assistant, whose answers would go unlearned."""
     role = _ROLES.get(str(name).strip().lower())
     if role is None:
@@ -152,7 +152,7 @@ def _chat(turns: list[Record], fields: Fields, needs_placeholders: bool = False,
     """Placeholders take the record's pictures in order. Without any, the pictures open the user's first turn."""
     parts: list[Part | None] = []
     for number, turn in enumerate(turns):
-        role, content = _role(turn.get("role")), turn.get("content")
+        role, content = role_of(turn.get("role")), turn.get("content")
         parts.append(Turn(role))
         for entry in _objects(content) if isinstance(content, list) else [{"type": "text", "text": content}]:
             if entry.get("type") in ("image", "image_url"):

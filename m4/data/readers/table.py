@@ -27,6 +27,8 @@ class Options:
     limits: Limits
     # The split to take where the data has several and the source names none.
     default_split: str = "train"
+    # Whether the records are read for their prompts alone, and so need no answers.
+    prompts: bool = False
 
     def choose_splits(self, place: Place, present: Collection[str]) -> list[str]:
         """The wanted split, under any of its names; or the only one, if the source names none."""
