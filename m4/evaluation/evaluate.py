@@ -1,11 +1,13 @@
 """One evaluation: the samples dealt to the ranks, predicted with their own pictures and with others'."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from m4.data.blind import swap_pictures
 from m4.data.dataset import Dataset, Skip
@@ -17,7 +19,7 @@ from m4.errors import UsageError, first_line
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, read_samples
 from m4.evaluation.shots import Shots
-from m4.evaluation.tasks import TASKS, Prediction, Task
+from m4.evaluation.tasks import TASKS, Generate, Prediction, Task
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
@@ -35,14 +37,14 @@ class Evaluation:
     batch_size: int = 8
     max_new_tokens: int | None = None
     seed: int = 0
+    # False has every rank predict all samples.
+    dealt: bool = True
 
     def run(
         self, model: VLOOMForCausalLM, processor: VLOOMProcessor, data: Dataset, support: Dataset | None = None
     ) -> tuple[dict[str, Any], list[Prediction]]:
         """The scores and each sample's prediction. Every rank calls this."""
-        positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
-        settings = EncodingSettings(seq_len=min(positions, 8192), fast_jpeg=False)
-        predictor = Predictor(model, DocumentEncoder(processor, settings))
+        predictor = _predictor(model, processor)
         everything, samples, skips = self._read(data, self.limit, predictor.encoder)
         pool = self._read(support or data, self.support_limit, predictor.encoder)[1] if self.shots else []
         if any(example.document.is_chat != samples[0].document.is_chat for example in pool):
@@ -63,6 +65,23 @@ class Evaluation:
             for sample, own, twin in zip(samples, predictions, blind, strict=True)
         ]
         return report | {"skipped": len(skips), "problems": [asdict(skip) for skip in skips]}, rows
+
+    def scorer(
+        self, model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device, data: Dataset
+    ) -> Callable[[], dict[str, float]]:
+        """For a model that goes on changing. The samples are read once, and there are no shots and no blind scores."""
+        predictor = _predictor(model, processor, device)
+        everything, samples, _ = self._read(data, self.limit, predictor.encoder)
+        task, shots = TASKS[self.task](everything, self.max_new_tokens), Shots([], 0, False, predictor, self.seed)
+        if isinstance(task, Generate):
+            # A missing extra shows now.
+            task.score(samples[:1], [{"prediction": ""}])
+
+        def score() -> dict[str, float]:
+            metrics = task.score(samples, self._predict(task, predictor, shots, samples, samples))
+            return {name: metric.value for name, metric in metrics.items()}
+
+        return score
 
     def _read(
         self, data: Dataset, limit: int | None, encoder: DocumentEncoder
@@ -95,7 +114,10 @@ class Evaluation:
         self, task: Task, predictor: Predictor, shots: Shots, originals: list[Sample], samples: list[Sample]
     ) -> list[Prediction]:
         def my_share() -> list[Prediction]:
-            numbers, found = range(ranks.rank(), len(samples), ranks.world_size()), []
+            numbers, found = (
+                range(ranks.rank(), len(samples), ranks.world_size()) if self.dealt else range(len(samples)),
+                [],
+            )
             for first in range(0, len(numbers), self.batch_size):
                 batch = numbers[first : first + self.batch_size]
                 queries = [(shots.choose(originals[n], samples[n], n), samples[n]) for n in batch]
@@ -103,7 +125,7 @@ class Evaluation:
                     found.append(prediction | ({"shots": [example.origin for example in examples]} if examples else {}))
             return found
 
-        return ranks.interleaved(ranks.on_each(my_share))
+        return ranks.interleaved(ranks.on_each(my_share)) if self.dealt else my_share()
 
     def _scores(self, task: Task, samples: list[Sample], predictions: list[Prediction], prefix: str) -> dict[str, Any]:
         metrics = task.score(samples, predictions)
@@ -111,3 +133,9 @@ class Evaluation:
             f"{prefix}metrics": {name: metric.value for name, metric in metrics.items()},
             f"{prefix}intervals": {name: metric.interval(self.seed) for name, metric in metrics.items()},
         }
+
+
+def _predictor(model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device | None = None) -> Predictor:
+    positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
+    settings = EncodingSettings(seq_len=min(positions, 8192), fast_jpeg=False)
+    return Predictor(model, DocumentEncoder(processor, settings), device)

@@ -10,6 +10,7 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.evaluation.predictor import Predictor
+from m4.models.calling import call
 from m4.models.language.tokens import IMAGE
 from m4.models.loss import IGNORE_INDEX
 from m4.models.vloom import VLOOMForCausalLM
@@ -18,14 +19,19 @@ from m4.processing.processor import VLOOMProcessor
 
 class VLOOM(lmms):
     def __init__(
-        self, pretrained: str, batch_size: int | str = 1, device: str | None = None, chat: bool = True
+        self,
+        pretrained: str,
+        batch_size: int | str = 1,
+        device: str | None = None,
+        chat: bool = True,
+        trust_remote_code: bool = False,
     ) -> None:
         """With `chat=False` a question follows its pictures as plain text, for a model that never saw a chat."""
         super().__init__()
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        model = VLOOMForCausalLM.from_pretrained(pretrained, dtype=torch.float32 if device == "cpu" else None).to(
-            device
-        )
+        model = VLOOMForCausalLM.from_pretrained(
+            pretrained, dtype=torch.float32 if device == "cpu" else None, trust_remote_code=trust_remote_code
+        ).to(device)
         self.predictor = Predictor(
             model, DocumentEncoder(VLOOMProcessor.for_model(model), EncodingSettings(fast_jpeg=False))
         )
@@ -57,7 +63,7 @@ class VLOOM(lmms):
             tokens = self.predictor.encoder.whole(Document((*self._question(request), Text(str(target)))))
             inputs = self.predictor.inputs([tokens], "right")
             labels = inputs.pop("labels")[0, 1:]
-            logits = self.predictor.model(**inputs).logits[0, :-1][labels != IGNORE_INDEX].float()
+            logits = call(self.predictor.model, inputs)["logits"][0, :-1][labels != IGNORE_INDEX].float()
             labels = labels[labels != IGNORE_INDEX]
             results.append(
                 (float(torch.nn.functional.cross_entropy(logits, labels)), bool((logits.argmax(-1) == labels).all()))

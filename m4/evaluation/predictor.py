@@ -14,8 +14,9 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_collate
 from m4.distributed.devices import without_planned_attention
 from m4.errors import UsageError
-from m4.models import vision
+from m4.models import calling
 from m4.models.loss import IGNORE_INDEX
+from m4.models.parts import is_own
 from m4.models.vloom import VLOOMForCausalLM
 
 # The most rows that continue cached prompts at once.
@@ -51,7 +52,11 @@ class Predictor:
     @without_planned_attention()
     def losses(self, rows: list[Tokens]) -> list[float]:
         """Each row's summed cross-entropy."""
-        return self.model(**self.inputs(rows, "right")).token_losses.double().sum(1).tolist()
+        if is_own(type(self.model)):
+            # One at a time, which asks the least of a user's architecture.
+            scored = (calling.score(self.model, self.inputs([row], "right") | {"return_logits": False}) for row in rows)
+            return [float(found.token_losses.double().sum()) for found in scored]
+        return self.model(**self.inputs(rows, "right"), return_logits=False).token_losses.double().sum(1).tolist()
 
     @torch.no_grad()
     @without_planned_attention()
@@ -61,7 +66,7 @@ class Predictor:
         shared = [_shared_length(group) for group in encoded]
         # The last shared token is held back, to predict each ending's first.
         prompts = [group[0][: length - 1] for group, length in zip(encoded, shared, strict=True)]
-        if not all(map(len, prompts)):
+        if is_own(type(self.model)) or not all(map(len, prompts)):
             return [[-loss for loss in self.losses(group)] for group in encoded]
         inputs = self.inputs(prompts, "left")
         last = [group[0][length - 1 : length] for group, length in zip(encoded, shared, strict=True)]
@@ -85,7 +90,7 @@ class Predictor:
             rest = self.inputs(endings, "right")
             earlier = inputs["attention_mask"].repeat_interleave(len(columns), dim=0)
             rest["attention_mask"] = torch.cat([earlier, rest["attention_mask"]], dim=1)
-            losses = self.model(**rest, cache=cache, use_cache=True).token_losses
+            losses = self.model(**rest, cache=cache, use_cache=True, return_logits=False).token_losses
             scores.append(losses.double().sum(1).view(len(groups), -1).cpu())
         totals = -(torch.cat(scores, dim=1) + before[:, None])
         return [row[: len(group)] for row, group in zip(totals.tolist(), groups, strict=True)]
@@ -95,7 +100,7 @@ class Predictor:
     def embed(self, picture: Picture) -> Tensor:
         """The mean of the encoder's tokens for the whole picture."""
         pixels = self.encoder.images.normalize(torch.from_numpy(self.encoder.pixels(picture)[-1:])).to(self.device)
-        return vision.encode(self.model.vision_model, self.model.config.vision_config, pixels)[0].float().mean(0).cpu()
+        return self.model.encoder_features(pixels)[0].float().mean(0).cpu()
 
 
 def _shared_length(rows: list[Tokens]) -> int:
