@@ -10,6 +10,7 @@ from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.loading.initialization import seeded
 from m4.models.loading.weights import WeightFiles
+from m4.models.parts import encoder_of, language_model_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.config.settings import LoraSettings
 
@@ -21,7 +22,7 @@ def add_lora(model: VLOOMForCausalLM, settings: LoraSettings, seed: int) -> None
 
     trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
     for name in settings.backbones:
-        backbone = getattr(model, f"{name}_model")
+        backbone = language_model_of(model) if name == "language" else encoder_of(model)
         if not getattr(model.config, "freeze_text_layers" if name == "language" else "freeze_vision_layers"):
             raise UsageError(f"model.lora adapts the {name} model, which is not frozen. Choose one of the two.")
         head = list(model.get_output_embeddings().modules())

@@ -1,14 +1,18 @@
 """What a run reads: its sources, for how long, and with which changes to their pictures."""
 
 import logging
+from itertools import islice
 
 from m4.data.augmentation import Augmentation
 from m4.data.dataset import Dataset
+from m4.data.document import Document
 from m4.data.epochs import Epochs, count_records
 from m4.data.lane import Feed
 from m4.training.config.settings import RunSettings
 
 logger = logging.getLogger(__name__)
+
+RECORDS_LOOKED_AT = 20
 
 
 def open_feed(run: RunSettings, datasets: list[Dataset], shard_sizes: list[list[int]] | None = None) -> Feed:
@@ -21,3 +25,13 @@ def open_feed(run: RunSettings, datasets: list[Dataset], shard_sizes: list[list[
         if len({source.weight for source in data.train}) > 1:
             logger.warning("With train.epochs the sources' weights are not used. To repeat a source, list it again.")
     return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation)
+
+
+def prompt_form(run: RunSettings, feed: Feed) -> str:
+    """`chat` if most documents with pictures are chats, and else `plain`. Each source's first records stand for it."""
+    chats = 0.0
+    for index, (source, dataset) in enumerate(zip(run.data.train, feed.datasets, strict=True)):
+        first = (record for _, record in islice(dataset.records(), RECORDS_LOOKED_AT))
+        votes = [1 if record.is_chat else -1 for record in first if isinstance(record, Document) and record.pictures]
+        chats += (feed.epochs.totals[index] if feed.epochs else source.weight) * sum(votes) / max(1, len(votes))
+    return "chat" if chats > 0 else "plain"

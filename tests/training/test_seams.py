@@ -66,6 +66,8 @@ def test_callbacks_are_closed_when_one_fails(config):
 class Bigrams:
     """A family whose model is one table, from each token to the next."""
 
+    has_own_code = False
+
     def __init__(self, run, dtype, checkpoint):
         self.run, self.encoder = run, Preview(run).encoder
         self.model = nn.Embedding.from_pretrained(torch.zeros(302, 302), freeze=False)
@@ -81,14 +83,20 @@ class Bigrams:
     def part_of(self, name):
         return "language"
 
+    def changing_state(self):
+        return ()
+
     def flops(self, tally):
         return 0
 
     def callbacks(self):
         return []
 
-    def describe(self, folder):
+    def describe(self, folder, prompt_form):
         (folder / "about.txt").write_text("bigrams")
+
+    def describe_code(self, folder):
+        pass
 
 
 def test_another_family_trains_resumes_and_is_saved(config, tmp_path):

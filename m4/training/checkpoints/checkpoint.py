@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,8 @@ class Checkpoint:
     adapters: dict[str, dict[str, Any]]
     # The state of each callback that has one.
     callbacks: dict[str, Any]
+    # The run's own code whose files are here: its name among them, by the setting that names it.
+    code: dict[str, str]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -76,7 +78,15 @@ class Checkpoint:
         if frozen.identity != state["frozen"]:
             raise UsageError(f"{frozen_folder} holds the frozen weights of another run than {folder}'s.")
         progress = Progress(**state["progress"])
-        return cls(store, frozen, progress, state["identity"], state["adapters"], state.get("callbacks", {}))
+        return cls(
+            store,
+            frozen,
+            progress,
+            state["identity"],
+            state["adapters"],
+            state.get("callbacks", {}),
+            state.get("code", {}),
+        )
 
     def weights(self, *, merge_adapters: bool = True) -> WeightFiles:
         """All of the model's, frozen and trained."""
@@ -141,15 +151,31 @@ def save_frozen(
         writer.add_tensors("weights", values())
 
 
-def save_checkpoint(
-    run_folder: Path, model: nn.Module, engine: Engine, progress: Progress, notes: dict[str, Any], keep: int
-) -> None:
-    """`notes` are the run's `identity` and its `callbacks`' state. Those and `progress` are the first rank's."""
+@dataclass(frozen=True)
+class Extras:
+    """What a checkpoint holds beside the trained weights and the optimiser's state. The first rank's count."""
 
+    # The run's `identity`, its `callbacks`' state, and what its `code` is called in the checkpoint.
+    notes: dict[str, Any]
+    write_code: Callable[[Path], None]
+    # Entries of the state dict that change without being trained.
+    changing: Collection[str]
+
+
+def save_checkpoint(
+    run_folder: Path, model: nn.Module, engine: Engine, progress: Progress, extras: Extras, keep: int
+) -> None:
     def describe(folder: Path) -> None:
         frozen = Store.open(run_folder / "frozen").identity
-        state = {"frozen": frozen, "adapters": adapters.merge_recipe(model), "progress": asdict(progress), **notes}
-        (folder / STATE_FILE).write_text(json.dumps(state))
+        state = {"frozen": frozen, "adapters": adapters.merge_recipe(model), "progress": asdict(progress)}
+        (folder / STATE_FILE).write_text(json.dumps(state | extras.notes))
+        extras.write_code(folder)
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        yield from ((name, engine.read(weight)) for name, weight in trainable(model).items())
+        for name, tensor in model.state_dict(keep_vars=True).items() if extras.changing else ():
+            if name in extras.changing:
+                yield name, ranks.on_main(zero.read(tensor).clone)
 
     def prune() -> None:
         for folder in list(list_checkpoints(run_folder).values())[:-keep]:
@@ -157,6 +183,6 @@ def save_checkpoint(
 
     with tensor_store.writing(checkpoint_path(run_folder, progress.step)) as writer:
         writer.add_files(describe)
-        writer.add_tensors("weights", ((name, engine.read(weight)) for name, weight in trainable(model).items()))
+        writer.add_tensors("weights", weights())
         save_optimizer(writer, trainable(model), engine)
     ranks.on_main(prune)

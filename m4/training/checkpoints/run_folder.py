@@ -10,15 +10,17 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from m4 import files
-from m4.code import title_of
+from m4.code import own_name_of
 from m4.data.dataset import Dataset
 from m4.data.places import Place, fingerprint
 from m4.distributed import ranks
 from m4.errors import UsageError
+from m4.models.config import CODE_KEYS
 from m4.models.settings import ModelSettings
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from m4.training.config.file import dump_run
@@ -64,13 +66,16 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
     for key in _NAMED_MODELS:
         if name := identity.get(f"model.{key}"):
             identity[f"model.{key}"] = {"name": name, "content": _content_of(Path(name))}
+    for key in (f"model.{key}" for key in CODE_KEYS):
+        if name := identity.get(key):
+            identity[key] = own_name_of(name)
     for index, (source, dataset) in enumerate(zip(run.data.train, datasets, strict=True)):
         identity[f"data.train.{index}"] = {"name": source.path, "content": dataset.fingerprint()}
         identity |= {f"data.train.{index}.{key}": value for key, value in source.ordering().items()}
     identity["data.train"] = f"{len(datasets)} sources"
     identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
     identity |= {f"train.{key}": getattr(run.train, key) for key in ("global_batch_size", "seed")}
-    identity["train.optimizer"] = title_of(run.train.optimizer)
+    identity["train.optimizer"] = own_name_of(run.train.optimizer)
     identity[_LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
     return json.loads(json.dumps(identity))
 
@@ -85,7 +90,7 @@ def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
     # A setting that a later release adds is not in an earlier checkpoint, whose run had its default.
     defaults: dict[str, Any] = {_LENGTH: "train.steps", "train.optimizer": "adamw"}
     if "model.pretrained" not in before | now:
-        defaults |= {f"model.{key}": value for key, value in ModelSettings().model_dump().items()}
+        defaults |= {f"model.{key}": value for key, value in ModelSettings.parse({}).model_dump().items()}
     before = defaults | before
     for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
         old, new = before.get(key), now.get(key)
@@ -136,15 +141,22 @@ def rollback_of(run: RunSettings) -> list[Any] | None:
     return None if wanted is None else [wanted, [list(span) for span in run.train.skip_batches]]
 
 
+def place_aside(folder: Path) -> Path:
+    """A new folder for what a run no longer stands on."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    aside = next(path for number in count(1) if not (path := folder / "abandoned" / f"{stamp}-{number}").exists())
+    aside.mkdir(parents=True)
+    return aside
+
+
 def prepare(run: RunSettings, step: int) -> None:
     """Make the folder say that the run stands at `step`. Whatever came later is set aside, not deleted."""
     folder = Path(run.train.output_dir)
     later = [path for number, path in list_checkpoints(folder).items() if number > step]
     if later:
-        aside = folder / "abandoned" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        (aside / "checkpoints").mkdir(parents=True, exist_ok=True)
-        if not (aside / "frozen").exists():
-            (aside / "frozen").symlink_to("../../frozen")
+        aside = place_aside(folder)
+        (aside / "checkpoints").mkdir()
+        (aside / "frozen").symlink_to("../../frozen")
         for path in later:
             path.rename(aside / "checkpoints" / path.name)
         if (folder / METRICS_FILE).exists():

@@ -2,23 +2,32 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
+from m4.code import write_files
 from m4.hub import download
 from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
 from m4.training.checkpoints.as_model import find_checkpoint, training_summary
 from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints
 from m4.training.checkpoints.tensor_store import MANIFEST
+from m4.training.config.file import apply_override
+from m4.training.config.settings import RunSettings
 from m4.training.logs import METRICS_FILE, read_lines
+
+logger = logging.getLogger(__name__)
+
+# Shell lines, where to push and whom to trust are one user's own business, and must not act for another.
+_NOT_SHARED = ("slurm", "hub", "pulled_from")
 
 
 def push(source: Path, destination: Destination, tag: str | None = None) -> str:
     """A saved model, a checkpoint, or a run's latest checkpoint. Returns the repository's full name."""
-    checkpoint = find_checkpoint(source)
+    checkpoint = find_checkpoint(source.absolute())
     if checkpoint is None:
         return push_model(source, destination, tag=tag)
     checkpoint.frozen.verify()
@@ -34,10 +43,8 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
     has_frozen = existing.get(f"frozen/{MANIFEST}") == hashlib.sha1(b"blob %d\0" % len(manifest) + manifest).hexdigest()
     if not has_frozen:
         files |= files_in(run_folder / "frozen", "frozen/")
-    # Shell lines and where to push are this user's own business, and must not act for whoever pulls.
-    config = {
-        k: v for k, v in yaml.safe_load((run_folder / "config.yaml").read_bytes()).items() if k not in ("slurm", "hub")
-    }
+    config = yaml.safe_load((run_folder / "config.yaml").read_bytes())
+    config = {section: values for section, values in config.items() if section not in _NOT_SHARED}
     files["config.yaml"] = yaml.safe_dump(config, sort_keys=False).encode()
     lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
     files[METRICS_FILE] = "".join(json.dumps(line) + "\n" for line in lines).encode()
@@ -53,15 +60,32 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
     return destination.repo
 
 
-def pull(repo: str, out: Path, revision: str | None = None) -> str:
+def pull(repo: str, out: Path, revision: str | None = None, trust_remote_code: bool = False) -> str:
     """A run is verified, and its config is pointed at where it now lies. Returns the commit's id."""
 
     def finish(folder: Path) -> None:
-        for path in list_checkpoints(folder).values():
-            Checkpoint.open(path).frozen.verify()
-            config = yaml.safe_load((folder / "config.yaml").read_bytes())
-            config["train"]["output_dir"] = str(out.absolute())
-            config = {section: values for section, values in config.items() if section not in ("slurm", "hub")}
-            (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
+        checkpoints = [Checkpoint.open(path) for path in list_checkpoints(folder).values()]
+        for checkpoint in checkpoints:
+            checkpoint.frozen.verify()
+        config = yaml.safe_load((folder / "config.yaml").read_bytes()) if (folder / "config.yaml").is_file() else None
+        if not isinstance(config, dict) or not isinstance(config.get("train"), dict):
+            return
+        config = {section: values for section, values in config.items() if section not in _NOT_SHARED}
+        config["train"]["output_dir"] = str(out.absolute())
+        if named := RunSettings.parse(config).named_code():
+            for checkpoint in checkpoints[-1:]:
+                _unpack_code(checkpoint, folder / "code")
+                for key in named.keys() & checkpoint.code.keys():
+                    apply_override(config, f"{key}={json.dumps(str(out.absolute() / 'code' / checkpoint.code[key]))}")
+            if not trust_remote_code:
+                config["pulled_from"] = repo
+                logger.warning("This run has code of its own. Read it, and then train with --trust-remote-code.")
+        (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
 
     return download.pull(repo, out, revision, finish)
+
+
+def _unpack_code(checkpoint: Checkpoint, folder: Path) -> None:
+    """Out of the checkpoint, which later ones will replace."""
+    store = checkpoint.store
+    write_files({name: (store.folder / name).read_bytes() for name in store.hashes if name.endswith(".py")}, folder)

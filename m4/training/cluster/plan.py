@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from m4.models.fusion.blocks import gated_blocks
 from m4.models.loss import LOGITS_PER_CHUNK
+from m4.models.parts import parts_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.config.settings import RunSettings
 from m4.training.engines.zero_config import buffer_sizes
-from m4.training.families.composed import part_of
 from m4.training.families.start import weightless_model
 from m4.training.optimizer.trial import try_optimizer
 from m4.training.precision import dtype_for
@@ -47,11 +48,12 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
     precision = "bf16" if run.train.precision == "auto" and on_gpu else run.train.precision
     width = dtype_for(precision, torch.device("cpu")).itemsize
     model = weightless_model(run)
+    parts = parts_of(model)
     parameters: Counter[str] = Counter()
     trainable: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
-        parameters[part_of(model, name)] += parameter.numel()
-        trainable[part_of(model, name)] += parameter.numel() * parameter.requires_grad
+        parameters[parts[name]] += parameter.numel()
+        trainable[parts[name]] += parameter.numel() * parameter.requires_grad
     total, trained = parameters.total(), trainable.total()
     largest = max(sum(weight.numel() for weight in module.parameters(recurse=False)) for module in model.modules())
     activations = _activations(model, run, width, "cuda" if on_gpu else "cpu")
@@ -87,6 +89,6 @@ def _activations(model: VLOOMForCausalLM, run: RunSettings, width: int, device: 
     if not config.freeze_text_layers:
         layer += 4 * text.hidden_size + inner
     block = 12 * text.hidden_size + 4 * config.cross_attention_intermediate_size
-    layers = [layer] * text.num_hidden_layers + [block] * len(model.cross_attention)
+    layers = [layer] * text.num_hidden_layers + [block] * len(gated_blocks(model))
     kept = len(layers) * text.hidden_size + max(layers) if run.train.activation_checkpointing else sum(layers)
     return tokens * kept * width + 3 * 4 * min(LOGITS_PER_CHUNK[device], tokens * config.num_tokens)

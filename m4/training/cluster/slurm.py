@@ -57,7 +57,7 @@ def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, deepspe
 
 def write_job(run: RunSettings, config: Path, overrides: Sequence[str]) -> Path:
     """The job keeps a copy of the config, so that editing yours does not change one that is queued."""
-    content = config.read_bytes()
+    content, overrides = config.read_bytes(), [*overrides, *(["--trust-remote-code"] if run.trusted else [])]
     name = hashlib.sha256(content + repr((overrides, run.slurm)).encode()).hexdigest()[:8]
     folder = Path(run.train.output_dir, "slurm")
     deepspeed = shutil.which("deepspeed", path=Path(sys.executable).parent) or shutil.which("deepspeed")

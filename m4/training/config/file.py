@@ -1,14 +1,15 @@
 """Reading a run's YAML file and its `a.b=value` overrides."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from m4.data.settings import Limits, SourceSettings
-from m4.errors import UsageError
+from m4.data.settings import Limits, SourceSettings, as_sources
+from m4.errors import UsageError, some_of
 from m4.training.config.settings import RunSettings
 
 
@@ -31,17 +32,50 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
-def load_run(path: Path, overrides: Sequence[str] = ()) -> RunSettings:
+def load_run(
+    config: Path | Mapping[str, Any], overrides: Sequence[str] = (), trust_remote_code: bool = False
+) -> RunSettings:
+    """The settings of a run that is to be used. Whether a stranger's code may run is settled here."""
+    run = read_run(config, overrides)
+    foreign = {key: code for key, code in run.named_code().items() if not any(code in typed for typed in overrides)}
+    if run.pulled_from and foreign and not trust_remote_code:
+        raise UsageError(
+            f"This run was pulled from {run.pulled_from}, and would run the code that it names: "
+            f"{some_of(f'{key} is {code}' for key, code in foreign.items())}. If you trust it, pass "
+            "--trust-remote-code (trust_remote_code=True in Python)."
+        )
+    run.trust(trust_remote_code)
+    return run
+
+
+def read_run(config: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunSettings:
     try:
-        values = _parse(path.read_bytes(), str(path))
+        values = _copied(config) if isinstance(config, Mapping) else _parse(config.read_bytes(), str(config))
     except OSError as error:
-        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from error
+        raise UsageError(f"Cannot read the config {config}: {error.strerror}.") from error
     if not isinstance(values, dict):
-        raise UsageError(f"{path} must hold the sections model, data and train.")
+        raise UsageError(f"{config} must hold the sections model, data and train.")
     for override in overrides:
-        _apply(values, override)
+        apply_override(values, override)
     _drop_replaced_length(values, overrides)
     return RunSettings.parse(values)
+
+
+def _copied(value: Any, key: str = "") -> Any:
+    """For overrides to change. Records in memory are wrapped, not copied."""
+    if key in (".data.train", ".data.validation"):
+        return [_copied(source) for source in as_sources([value] if _is_records(value) else value)]
+    if isinstance(value, Mapping):
+        return {name: _copied(item, f"{key}.{name}") for name, item in value.items()}
+    return [_copied(item, f"{key}.") for item in value] if isinstance(value, list | tuple) else value
+
+
+def _is_records(value: Any) -> bool:
+    """Rather than a list of sources, however misspelt."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    if type(first) is dict:
+        return not any(get_close_matches(str(key), SourceSettings.model_fields, cutoff=0.75) for key in first)
+    return type(first).__name__ == "Document"
 
 
 def _drop_replaced_length(values: dict[str, Any], overrides: Sequence[str]) -> None:
@@ -55,7 +89,7 @@ def load_source(path: str, changes: Sequence[str] = ()) -> tuple[SourceSettings,
     """A source named on the command line. `changes` set its settings and the limits."""
     values: dict[str, Any] = {"path": path}
     for change in changes:
-        _apply(values, change)
+        apply_override(values, change)
     limits = {name: values.pop(name) for name in Limits.model_fields if name in values}
     return SourceSettings.parse(values), Limits.parse(limits)
 
@@ -80,7 +114,7 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def _apply(values: dict[str, Any], override: str) -> None:
+def apply_override(values: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise UsageError(f"{override!r} is not an override. Write it as in train.lr=1e-4.")

@@ -12,11 +12,12 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     WithJsonSchema,
     model_validator,
 )
 
-from m4.code import Code
+from m4.code import Code, NamedCode
 from m4.data.settings import DataSettings
 from m4.errors import suggestion
 from m4.models.settings import JsonParams, Location, ModelSettings
@@ -72,6 +73,23 @@ class RunModelSettings(ModelSettings):
     def chosen(self) -> dict[str, Any]:
         """The settings for the model's config. A pretrained model keeps those that are not given."""
         return self.model_dump(exclude={"pretrained", "lora"}, exclude_unset=bool(self.pretrained))
+
+
+class CallbackSettings(Settings):
+    kind: NamedCode = Field(alias="class")
+    params: JsonParams = {}
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) == 1 and not value.keys() & {"class", "params"}:
+            ((kind, params),) = value.items()
+            return {"class": kind, "params": params or {}}
+        if not isinstance(value, str | type | dict):
+            raise ValueError("Name a class here. Pass an object as m4.train(config, callbacks=[...]).")
+        return value if isinstance(value, dict) else {"class": value}
 
 
 class TrainSettings(Settings):
@@ -146,6 +164,13 @@ class TrainSettings(Settings):
     """A task of `vloom eval` to score at each validation, as `val_cider`, `val_accuracy` and so on."""
     validation_task_samples: PositiveInt = 100
     """How many samples of each validation source it scores, at most."""
+    keep_best: str | None = None
+    """Keep in `best/` the model with the best value of this metric at a validation, as in `val_loss`. Lower is better
+    for a name with `loss`, `error` or `perplexity` in it, and else higher; add `:min` or `:max` to say so yourself."""
+    patience: PositiveInt | None = None
+    """Finish after so many validations without a gain in `keep_best`, or without that in `val_loss`."""
+    callbacks: list[CallbackSettings] = []
+    """Subclasses of `m4.Callback`, each as its name or as `{class: NAME, params: {...}}`."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
     """Where else the metrics go."""
     tracker_project: str = "vloom"
@@ -196,12 +221,25 @@ class TrainSettings(Settings):
         return next(rate for rate in rates if rate is not None)
 
     @property
+    def watched_metric(self) -> str:
+        """What `keep_best` and `patience` go by."""
+        return (self.keep_best or "val_loss").removesuffix(":min").removesuffix(":max")
+
+    @property
     def task_metrics(self) -> list[str]:
         return [f"val_{name}" for name in _TASK_METRICS[self.validation_task]] if self.validation_task else []
 
     def accumulation(self, world_size: int) -> int:
         """Micro-batches in a step. Every rank runs as many as the busiest."""
         return -(-self.global_batch_size // (world_size * self.micro_batch_size))
+
+    def micro_batches(self, rank: int, world_size: int, *, fixed: bool) -> list[list[int]]:
+        """The rows in each of a rank's. If `fixed`, the same rows go together on any number of ranks."""
+        rows, size = list(range(self.global_batch_size)), self.micro_batch_size
+        numbers = range(self.accumulation(world_size))
+        if fixed:
+            return [rows[(number * world_size + rank) * size :][:size] for number in numbers]
+        return [rows[rank::world_size][number * size :][:size] for number in numbers]
 
 
 class SlurmSettings(Settings):
@@ -256,6 +294,11 @@ class RunSettings(Settings):
     train: TrainSettings
     slurm: SlurmSettings = SlurmSettings()
     hub: HubSettings = HubSettings()
+    pulled_from: str | None = None
+    """Written by `vloom pull` into a config that names code, which then needs `--trust-remote-code`."""
+
+    # No file can set it.
+    _trusted: bool = PrivateAttr(False)
 
     @model_validator(mode="before")
     @classmethod
@@ -267,8 +310,37 @@ class RunSettings(Settings):
             )
         return values
 
+    @model_validator(mode="after")
+    def _task_has_data(self) -> Self:
+        if self.train.validation_task and not self.data.validation:
+            raise ValueError("train.validation_task needs data.validation.")
+        return self
+
+    @property
+    def trusted(self) -> bool:
+        """Whether code may run that only a model's files name."""
+        return self._trusted
+
+    def trust(self, trusted: bool) -> None:
+        self._trusted = trusted
+
+    def named_code(self) -> dict[str, Code]:
+        """By the settings that name it."""
+        found = {
+            "model.architecture": self.model.architecture,
+            "model.connector": self.model.connector,
+            "data.augment": self.data.augment,
+            "train.optimizer": self.train.optimizer,
+            **{f"train.callbacks.{index}.class": entry.kind for index, entry in enumerate(self.train.callbacks)},
+        }
+        return {key: code for key, code in found.items() if isinstance(code, Code)}
+
     def resolved(self) -> dict[str, Any]:
         """Every value, in the form of a config file."""
         model = self.model.chosen() | self.model.model_dump(include={"pretrained", "lora"}, exclude_none=True)
         # Through JSON, names of code become plain text.
-        return json.loads(json.dumps(self.model_dump(mode="json") | {"model": model}))
+        return json.loads(
+            json.dumps(
+                self.model_dump(mode="json", exclude=None if self.pulled_from else {"pulled_from"}) | {"model": model}
+            )
+        )

@@ -14,6 +14,8 @@ class Losses(NamedTuple):
     objective: Tensor
     # Each label's cross-entropy, in the shape of the batch's tokens.
     by_token: Tensor
+    # What the model reports of itself. Whether this is None is the same on all ranks.
+    scalars: dict[str, Tensor] | None = None
 
 
 # Is given the model as the engine has wrapped it.

@@ -41,14 +41,16 @@ class ReplicatedEngine:
         # Some optimisers make their state at once, while the weights are still on the host and perhaps in bf16.
         self.write_states(lambda parameter: map_leaves(optimizer.state[parameter], Tensor, _unrounded))
 
-    def replicate(self, trial: LossOf) -> None:
-        """Join the other ranks. Searching for unused parameters costs time in every step, so a trial decides."""
-        with self.autocast():
-            objective = trial(self.model).objective
-        objective.backward()
-        # An encoder's pooler gets no gradient, nor may an expert.
-        unused = any(ranks.gather(any(parameter.grad is None for parameter in self.parameters)))
-        self.optimizer.zero_grad()
+    def replicate(self, trial: LossOf | None) -> None:
+        """Join the other ranks. Searching for unused parameters costs time in every step, so any trial decides."""
+        unused = True
+        if trial:
+            with self.autocast():
+                objective = trial(self.model).objective
+            objective.backward()
+            # An encoder's pooler gets no gradient, nor may an expert.
+            unused = any(ranks.gather(any(parameter.grad is None for parameter in self.parameters)))
+            self.optimizer.zero_grad()
         self.model = DistributedDataParallel(
             self.model, broadcast_buffers=False, find_unused_parameters=unused, gradient_as_bucket_view=True
         )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from m4.data.collate import Batch, Collator
-from m4.data.document import Document
 from m4.data.settings import SourceSettings
 from m4.data.tally import Tally
+from m4.evaluation.predictor import Predictor
 from m4.training.callbacks import Callback
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
@@ -23,16 +23,23 @@ class Family(Protocol):
     @property
     def model(self) -> nn.Module: ...
 
+    @property
+    def has_own_code(self) -> bool:
+        """If so, a result may depend on which rows share a micro-batch, and any weight may go unused in one."""
+
     def collator(self, sources: list[SourceSettings]) -> Collator:
         """It encodes documents and collates rows, in the loader's workers."""
 
     def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
         """Call the engine's `wrapped` model on a batch on the device. The objective is a sum over `learned_tokens`."""
 
-    def answer(self, prompt: Document, max_new_tokens: int, device: torch.device) -> str: ...
+    def predictor(self, device: torch.device) -> Predictor: ...
 
     def part_of(self, name: str) -> str:
         """Whose rate a parameter has: `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
+
+    def changing_state(self) -> Collection[str]:
+        """What may change without being trained, such as running statistics, by its name in the state dict."""
 
     def blocks(self) -> list[nn.Module]:
         """What `train.compile` compiles."""
@@ -42,8 +49,11 @@ class Family(Protocol):
 
     def callbacks(self) -> list[Callback]: ...
 
-    def describe(self, folder: Path) -> None:
-        """Write the files that make a model's folder of its weights."""
+    def describe(self, folder: Path, prompt_form: str) -> None:
+        """Write the files that make a model's folder of its weights. It is trained on `chat` or `plain` prompts."""
+
+    def describe_code(self, folder: Path) -> None:
+        """Write those of them that hold or name a user's code, which may have changed since the run began."""
 
     def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Those of these weights that a new run read from files, as they are there."""

@@ -4,56 +4,55 @@ import logging
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from m4.data.collate import Batch, Collator
-from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_length
 from m4.data.settings import SourceSettings
 from m4.data.tally import Tally
 from m4.evaluation.predictor import Predictor
+from m4.models.fusion.base import Fusion
+from m4.models.fusion.blocks import gated_blocks
 from m4.models.language.building import decoder_layers
+from m4.models.language.traits import LanguageTraits
 from m4.models.layout import lay_out
-from m4.models.loading.weights import load_weights
-from m4.models.vloom import VLOOMForCausalLM
+from m4.models.parts import connector_names, language_model_of, parts_of
 from m4.processing.processor import VLOOMProcessor
-from m4.training.adapters import add_lora
 from m4.training.callbacks import Callback
 from m4.training.callbacks.gates import Gates
-from m4.training.checkpoints.as_model import model_from_checkpoint
-from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
 from m4.training.families.flops import FlopCounter
-from m4.training.families.start import first_model, loading_options, original_weights
-from m4.training.feature_cache import open_cache
+from m4.training.families.start import original_weights
+from m4.training.feature_cache import FeatureCache, open_cache
+from m4.training.optimizer import trainable
 
 logger = logging.getLogger(__name__)
 
 
 class Composed:
-    def __init__(self, run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint | None) -> None:
-        if checkpoint:
-            model = model_from_checkpoint(checkpoint, merge_adapters=False, **loading_options(run, dtype))
-            processor = VLOOMProcessor.for_model(model)
-        else:
-            model, processor = first_model(run, dtype)
-        if run.model.lora:
-            add_lora(model, run.model.lora, run.train.seed)
-            if checkpoint:
-                load_weights(model, checkpoint.store.tensors("weights"), optional=frozenset(model.state_dict()))
+    def __init__(self, run: RunSettings, model: Any, processor: VLOOMProcessor) -> None:
         if run.train.activation_checkpointing:
             model.activation_checkpointing_enable()
         self.run, self.model, self.encoder = run, model, DocumentEncoder(processor, run.data)
-        self._cache = open_cache(model, self.encoder.images, run.train)
-        self._flops = FlopCounter(model)
-        self._packs, self._joins_rows = _packing(model, run)
+        self.has_own_code = bool(model.config.own_code)
+        self._packs, self._joins_rows = self._packing()
+        self._parts, self._cache, self._flops = parts_of(model), self._open_cache(), FlopCounter(model)
+        for key, code in model.config.own_code.items():
+            if code.is_stranded:
+                logger.warning(
+                    "%s: %s is defined in a script, a notebook or a function, so only this program can load the "
+                    "model. Move it to a file of its own to use `vloom generate`, or to share the model.",
+                    key,
+                    code.own_name,
+                )
 
     def collator(self, sources: list[SourceSettings]) -> Collator:
-        laying_out, hashes = partial(lay_out, self.model.fusion), self._cache is not None
+        laying_out, hashes = partial(lay_out, self._fusion()), self._cache is not None
         return Collator(self.encoder, self.run.data, sources, self._packs, self._joins_rows, laying_out, hashes)
 
     def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
@@ -65,52 +64,59 @@ class Composed:
         output = wrapped(**batch.inputs, **pictures, num_items_in_batch=learned_tokens, z_loss=self.run.train.z_loss)
         return Losses(output.loss, output.token_losses)
 
-    def answer(self, prompt: Document, max_new_tokens: int, device: torch.device) -> str:
-        return Predictor(self.model, self.encoder, device).generate([prompt], max_new_tokens)[0]
+    def predictor(self, device: torch.device) -> Predictor:
+        return Predictor(self.model, self.encoder, device)
 
     def part_of(self, name: str) -> str:
-        return part_of(self.model, name)
+        return self._parts[name]
+
+    def changing_state(self) -> set[str]:
+        if not self.has_own_code or self.model.config.freeze_connector:
+            return set()
+        return (connector_names(self.model) & self.model.state_dict().keys()) - trainable(self.model).keys()
 
     def blocks(self) -> list[nn.Module]:
-        return [*decoder_layers(self.model.language_model), *self.model.cross_attention]
+        return [*decoder_layers(language_model_of(self.model)), *gated_blocks(self.model)]
 
     def flops(self, tally: Tally) -> float:
         pictures, spared = tally.total("images"), self._cache.take_hits() if self._cache else 0
         return self._flops.count(tally.total("tokens"), tally.total("learned_tokens"), pictures, pictures - spared)
 
     def callbacks(self) -> list[Callback]:
-        gates = [Gates(self.model)] if self.model.cross_attention else []
+        gates = [Gates(self.model)] if gated_blocks(self.model) else []
         return [*gates, self._cache] if self._cache else [*gates]
 
-    def describe(self, folder: Path) -> None:
-        self.model.config.architectures = [type(self.model).__name__]
+    def describe(self, folder: Path, prompt_form: str) -> None:
+        self.model.config.update({"architectures": [type(self.model).__name__], "prompt_form": prompt_form})
         for part in (self.model.config, self.model.generation_config, self.encoder.processor):
             part.save_pretrained(folder)
+
+    def describe_code(self, folder: Path) -> None:
+        if self.has_own_code:
+            self.model.config.save_pretrained(folder)
 
     def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         return original_weights(self.model, self.run.model.pretrained, names)
 
+    def _open_cache(self) -> FeatureCache | None:
+        return open_cache(self.model, self.encoder.images, self.run.train)
 
-def part_of(model: VLOOMForCausalLM, name: str) -> str:
-    if name.startswith("vision_model."):
-        return "vision"
-    if not name.startswith("language_model."):
-        return "connector"
-    if ".additional_" in name:
-        return "added_tokens"
-    parameter = model.get_parameter(name)
-    in_head = any(parameter is own for own in model.get_output_embeddings().parameters())
-    return "lm_head" if in_head and parameter is not model.get_input_embeddings().weight else "language"
+    def _fusion(self) -> Fusion:
+        return self.model.fusion
 
+    def _traits(self) -> LanguageTraits:
+        return self.model.traits
 
-def _packing(model: VLOOMForCausalLM, run: RunSettings) -> tuple[bool, bool]:
-    """Whether a row may hold several documents, and whether a micro-batch's rows may become one."""
-    traits, data, family = model.traits, run.data, model.config.text_config.model_type
-    longest = padded_length(data.seq_len, data.pad_to_length, data.pad_to_multiple_of)
-    packs = traits.isolates_documents and longest <= traits.longest_packed_row
-    if data.packing and not packs:
-        logger.warning("%s models cannot keep packed documents apart, so each runs in a padded row of its own.", family)
-    elif data.packing and not traits.attends_by_document:
-        logger.warning("%s models take no document boundaries, so attention runs under a slower, dense mask.", family)
-    fits = data.seq_len * run.train.micro_batch_size <= traits.longest_packed_row
-    return packs, traits.attends_by_document and fits
+    def _packing(self) -> tuple[bool, bool]:
+        """Whether a row may hold several documents, and whether a micro-batch's rows may become one."""
+        traits, data, kind = self._traits(), self.run.data, self.model.config.text_config.model_type
+        longest = padded_length(data.seq_len, data.pad_to_length, data.pad_to_multiple_of)
+        packs = traits.isolates_documents and longest <= traits.longest_packed_row
+        if data.packing and not packs:
+            logger.warning(
+                "%s models cannot keep packed documents apart, so each runs in a padded row of its own.", kind
+            )
+        elif data.packing and not traits.attends_by_document:
+            logger.warning("%s models take no document boundaries, so attention runs under a slower, dense mask.", kind)
+        fits = data.seq_len * self.run.train.micro_batch_size <= traits.longest_packed_row
+        return packs, traits.attends_by_document and fits

@@ -6,30 +6,35 @@ from typing import Any
 from torch import nn
 
 from m4.distributed import zero
-from m4.models.vloom import VLOOMForCausalLM
+from m4.models.fusion.blocks import gated_blocks
+from m4.models.fusion.connector import Connector
+from m4.models.fusion.perceiver import PerceiverLayer
+from m4.models.parts import encoder_of, language_model_of, trains
 
 
 class FlopCounter:
     """The products with weights that a step cannot avoid. Attention's own, and any recomputing, are not counted."""
 
-    def __init__(self, model: VLOOMForCausalLM) -> None:
-        config, text = model.config, model.config.text_config
-        head = _cost(model.get_output_embeddings())
+    def __init__(self, model: Any) -> None:
+        config, text, language = model.config, model.config.text_config, language_model_of(model)
+        head, blocks = model.get_output_embeddings() or nn.Module(), nn.ModuleList(gated_blocks(model))
         active = getattr(text, "num_experts_per_tok", None)
         experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-        body = [part for part in model.language_model.modules() if not isinstance(part, nn.Embedding)]
-        body = [part for part in body if part not in set(model.get_output_embeddings().modules())]
-        keys_values = _keys_and_values(model.cross_attention)
-        self.per_learned_token = head
-        self.per_token = _cost(model.cross_attention) - keys_values
+        body = [part for part in language.modules() if not isinstance(part, nn.Embedding)]
+        body = [part for part in body if part not in set(head.modules())]
+        keys_values = _keys_and_values(blocks)
+        self.per_learned_token = _cost(head)
+        self.per_token = _cost(blocks) - keys_values
         self.per_token += sum(_cost(part, False, active / experts if active and experts else 1) for part in body)
 
+        # Of a user's parts, only a connector is counted, and as if every patch went through all of it.
+        connector = getattr(model, "connector", nn.Module())
         tokens = config.vision_tokens // config.pixel_shuffle_factor**2
-        latents = config.resampler_n_latents if config.use_resampler else tokens
-        reading = _keys_and_values(getattr(model.connector.resampler, "layers", []))
-        self.per_picture = latents * (_cost(model.connector) + keys_values) + tokens * reading
-        frozen = not any(weight.requires_grad for weight in model.vision_model.parameters())
-        self.per_encoding = config.vision_tokens * _cost(model.vision_model) / (2 if frozen else 1)
+        latents = config.resampler_n_latents if isinstance(connector, Connector) and config.use_resampler else tokens
+        reading = _keys_and_values(layer for layer in connector.modules() if isinstance(layer, PerceiverLayer))
+        self.per_picture = latents * (_cost(connector) + keys_values) + tokens * reading
+        encoder = encoder_of(model)
+        self.per_encoding = config.vision_tokens * _cost(encoder) / (1 if trains(encoder) else 2)
 
     def count(self, tokens: int, learned_tokens: int, pictures: int, encoded: int) -> float:
         text = tokens * self.per_token + learned_tokens * self.per_learned_token

@@ -1,24 +1,29 @@
 """The composed model that a run starts with."""
 
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from m4.code import blamed
 from m4.errors import UsageError
 from m4.models import vision
+from m4.models.config import CODE_KEYS
 from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
 from m4.models.loading.sources import located
-from m4.models.loading.weights import WeightFiles, converted
+from m4.models.loading.weights import WeightFiles, converted, load_weights
+from m4.models.parts import encoder_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 from m4.training.adapters import add_lora, plain_name
-from m4.training.checkpoints.as_model import description_of, load_model, weights_at
+from m4.training.checkpoints.as_model import description_of, load_model, model_from_checkpoint, weights_at
+from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
 
-_CHANGEABLE = ("freeze_", "max_tiles_per_side", "chat_template", "image_fit")
+_CHANGEABLE = ("freeze_", "max_tiles_per_side", "chat_template", "image_fit", "architecture", "connector")
 _VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")
 
 
@@ -31,13 +36,15 @@ def loading_options(run: RunSettings, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def weightless_model(run: RunSettings) -> VLOOMForCausalLM:
+def weightless_model(run: RunSettings) -> Any:
     """The run's model on the meta device, for its shapes and its processor."""
-    source, settings = run.model.pretrained, run.model.chosen()
+    source, settings, named = run.model.pretrained, _new_settings(run), run.model.architecture
     if source is not None:
-        source = str(description_of(source))
-        settings = {name: value for name, value in settings.items() if name.startswith(_CHANGEABLE)}
-    with torch.device("meta"):
+        source, settings = str(description_of(source)), _changes(run)
+    with (
+        torch.device("meta"),
+        blamed("model.architecture", f"cannot build {named.own_name}") if named else nullcontext(),
+    ):
         model = VLOOMForCausalLM.from_pretrained(source, is_resume=True, seq_len=run.data.seq_len, **settings)
         if run.model.lora:
             add_lora(model, run.model.lora, run.train.seed)
@@ -48,23 +55,52 @@ def weightless_model(run: RunSettings) -> VLOOMForCausalLM:
     return model
 
 
-def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[VLOOMForCausalLM, VLOOMProcessor]:
+def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[Any, VLOOMProcessor]:
     torch.manual_seed(run.train.seed)
-    settings: dict[str, Any] = run.model.chosen()
-    options = loading_options(run, dtype)
     if run.model.pretrained is None:
-        model = VLOOMForCausalLM.from_pretrained_models(**settings, **options)
-        return model, VLOOMProcessor.for_model(model)
+        model = VLOOMForCausalLM.from_pretrained_models(**_new_settings(run), **loading_options(run, dtype))
+        processor = VLOOMProcessor.for_model(model)
+    else:
+        model, processor = _from_pretrained(run, run.model.pretrained, dtype)
+    if (connector := model.config.connector) and connector.load("model.connector") not in map(type, model.modules()):
+        raise UsageError(f"model.connector: {type(model).__name__} does not use it. Call self.build_connector there.")
+    if run.model.lora:
+        add_lora(model, run.model.lora, run.train.seed)
+    return model, processor
 
-    changes = {name: settings.pop(name) for name in list(settings) if name.startswith(_CHANGEABLE)}
-    model = load_model(run.model.pretrained, **changes, **options)
+
+def resumed_model(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint) -> tuple[Any, VLOOMProcessor]:
+    named = {key: code for key in CODE_KEYS if (code := getattr(run.model, key))}
+    options = named | loading_options(run, dtype) | {"trust_remote_code": run.trusted}
+    model = model_from_checkpoint(checkpoint, merge_adapters=False, **options)
+    processor = VLOOMProcessor.for_model(model)
+    if run.model.lora:
+        add_lora(model, run.model.lora, run.train.seed)
+        load_weights(model, checkpoint.store.tensors("weights"), optional=frozenset(model.state_dict()))
+    return model, processor
+
+
+def _new_settings(run: RunSettings) -> dict[str, Any]:
+    return run.model.chosen() | {"decouple_vocabulary": True}
+
+
+def _changes(run: RunSettings) -> dict[str, Any]:
+    """The keywords with which `pretrained` is loaded. Where the run names no class, the saved one stays."""
+    changes = {name: value for name, value in run.model.chosen().items() if name.startswith(_CHANGEABLE)}
+    return {key: value for key, value in changes.items() if value or key not in CODE_KEYS} | {
+        "trust_remote_code": run.trusted
+    }
+
+
+def _from_pretrained(run: RunSettings, source: str, dtype: torch.dtype) -> tuple[Any, VLOOMProcessor]:
+    model, settings = load_model(source, **_changes(run), **loading_options(run, dtype)), run.model.chosen()
     processor = VLOOMProcessor.for_model(model)
     for name, value in settings.items():
-        if name not in _VOCABULARY and value != getattr(model.config, name):
+        if not name.startswith((*_VOCABULARY, *_CHANGEABLE)) and value != getattr(model.config, name):
             raise UsageError(
-                f"model.{name} is {value!r}, but {run.model.pretrained} was built with "
-                f"{getattr(model.config, name)!r}. With pretrained, only freezing, the vocabulary, the chat template "
-                "and how images are fitted or tiled can change."
+                f"model.{name} is {value!r}, but {source} was built with {getattr(model.config, name)!r}. With "
+                "pretrained, only freezing, the vocabulary, the chat template, the class and how images are fitted "
+                "or tiled can change."
             )
     if settings.keys() & _VOCABULARY:
         add_tokens(processor.tokenizer, (), run.model.added_tokens)
@@ -85,16 +121,16 @@ def original_weights(
     def inside(part: str) -> dict[str, Tensor]:
         return {name.removeprefix(part): weight for name, weight in wanted.items() if name.startswith(part)}
 
-    if config.language_model_name:
+    if config.language_model_name and hasattr(model, "language_model"):
         files = WeightFiles.at(located(config.language_model_name, config.language_model_params, {})[0])
         for name, value in converted(model.language_model, files, inside("language_model."), ("language_model",)):
             yield f"language_model.{name}", value
-    if config.vision_model_name and (asked := inside("vision_model.")):
+    own = encoder_of(model)
+    prefix = next(f"{name}." for name, module in model.named_modules() if module is own)
+    if config.vision_model_name and (asked := inside(prefix)):
         encoder = vision.load_encoder(
             config.vision_model_name, config.vision_model_params, config.image_size, torch.float32, {}
         )
         # The libraries give an encoder in fp32 whatever its files hold. If rounding loses nothing, those were no wider.
         if not all(torch.equal(weight, weight.to(config.dtype).float()) for weight in encoder.parameters()):
-            yield from (
-                (f"vision_model.{name}", value) for name, value in encoder.state_dict().items() if name in asked
-            )
+            yield from ((prefix + name, value) for name, value in encoder.state_dict().items() if name in asked)

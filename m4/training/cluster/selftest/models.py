@@ -10,7 +10,7 @@ from m4.models.attention import attend, kernel
 from m4.training.cluster.selftest.reference import Reference
 from m4.training.cluster.selftest.site import Figures, Site, need_package, within
 from m4.training.engines.replicated import ReplicatedEngine
-from m4.training.families.composed import Composed
+from m4.training.families.choice import build_family
 from m4.training.optimizer import make_optimizer, trainable
 
 LIMITS = {
@@ -38,7 +38,7 @@ def gradients(fusion: str, dtype: torch.dtype, attention: str | None, site: Site
     if attention == "flash_attention_2":
         need_package("flash_attn")
     run = site.run("unused", fusion, attn_implementation=attention)
-    reference, family = Reference(run), Composed(run, dtype, None)
+    reference, family = Reference(run), build_family(run, dtype, None)
     rows = reference.preview.rows(2)
     expected = reference.backward(rows)
 

@@ -1,0 +1,21 @@
+"""The family for a run."""
+
+from contextlib import nullcontext
+
+import torch
+
+from m4.code import blamed
+from m4.models.parts import is_own
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.config.settings import RunSettings
+from m4.training.families import Family
+from m4.training.families.composed import Composed
+from m4.training.families.own import KEY, Own
+from m4.training.families.start import first_model, resumed_model
+
+
+def build_family(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Family:
+    named = run.model.architecture
+    with blamed(KEY, f"cannot build {named.own_name}") if named else nullcontext():
+        model, processor = resumed_model(run, dtype, checkpoint) if checkpoint else first_model(run, dtype)
+    return (Own if is_own(type(model)) else Composed)(run, model, processor)

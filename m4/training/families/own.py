@@ -1,0 +1,149 @@
+"""Composed models of a user's own class, of which nothing is assumed that a trial has not shown."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from m4.code import blamed
+from m4.data.collate import Batch, Collator
+from m4.data.document import Document, Picture, Text
+from m4.data.packing import Row, Segment
+from m4.data.settings import SourceSettings
+from m4.distributed import zero
+from m4.distributed.devices import send
+from m4.errors import UsageError
+from m4.models import calling
+from m4.models.fusion.inline import InlineFusion
+from m4.models.language.attention import kept_apart
+from m4.models.language.traits import LanguageTraits, measure_traits, probing
+from m4.models.layout import lay_out
+from m4.models.parts import connector_names, language_model_of
+from m4.models.vloom import VLOOMForCausalLM
+from m4.training.engines import Losses
+from m4.training.families.composed import Composed
+from m4.training.feature_cache import FeatureCache
+
+logger = logging.getLogger(__name__)
+
+KEY = "model.architecture"
+
+
+class Own(Composed):
+    """Its loss is taken as a mean over a micro-batch's labels, and micro-batches count by their number of labels."""
+
+    def collator(self, sources: list[SourceSettings]) -> Collator:
+        return replace(super().collator(sources), filler=replace(self._segment(0, Text(".")), source=-1))
+
+    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
+        count, inputs = batch.tally.total("learned_tokens"), dict(batch.inputs)
+        # The class may change the tokens or the labels, and a layout would then be stale.
+        layout = inputs.pop("layout")
+        inputs |= {"num_items_in_batch": max(1, count), "z_loss": self.run.train.z_loss, "return_logits": False}
+        if batch.pictures:
+            inputs["pixel_values"] = self.encoder.images.normalize(batch.pictures.stacked())
+        with self._documents_apart(layout) as keywords:
+            found = calling.score(self.model, inputs | keywords, wrapped)
+        return Losses(found.loss * (count / max(1, learned_tokens)), found.token_losses, found.scalars)
+
+    def _documents_apart(self, layout: Any) -> AbstractContextManager[dict[str, Any]]:
+        if isinstance(self.model, VLOOMForCausalLM) or not layout.packed:
+            return nullcontext({})
+        return kept_apart(language_model_of(self.model).config, layout.documents, layout.real)
+
+    def _open_cache(self) -> FeatureCache | None:
+        if self.run.train.feature_cache:
+            logger.warning("The feature cache is off, because %s is given the images.", type(self.model).__name__)
+        return None
+
+    def _fusion(self) -> InlineFusion:
+        """Of the layout, only the documents' boundaries are used."""
+        return InlineFusion(self.model.config)
+
+    def _traits(self) -> LanguageTraits:
+        if isinstance(self.model, VLOOMForCausalLM):
+            return self.model.traits
+        language = language_model_of(self.model)
+        return measure_traits(language) if language.get_output_embeddings() else LanguageTraits(True, None)
+
+    def _packing(self) -> tuple[bool, bool]:
+        name = type(self.model).__name__
+        self._check_inputs(name)
+        packs, joins_rows = super()._packing()
+        if torch.cuda.is_available() and not zero.has_shards(self.model):
+            self.model.cuda()
+        in_bf16 = self.model.config.dtype == torch.bfloat16
+        autocast = torch.autocast(self.model.device.type, torch.bfloat16, in_bf16 and not self.run.train.zero_stage)
+        # Its first words would see an earlier document's picture, if that leaked.
+        document = self._segment(1, Text("A photo of a red circle"), before=Text("This is"))
+        with _nothing_switched_off(self.model), probing(self.model), autocast:
+            with blamed(KEY, f"{name} failed on a trial batch"):
+                alone = self._losses_of_last(document)
+            if not (packs and self.run.data.packing):
+                return False, False
+            # One that takes a row for a document may fail in any way.
+            with suppress(Exception):
+                first = self._segment(2, Text("a b c d"))
+                other = replace(self._segment(3, Text("a b c d")), ids=_with_other_text(first))
+                packed, changed = (self._losses_of_last(earlier, document) for earlier in (first, other))
+                same = partial(torch.allclose, rtol=0)
+                if same(packed, changed, atol=1e-5) and same(packed, alone, atol=0.2 if in_bf16 else 1e-4):
+                    return True, joins_rows
+        logger.warning("%s does not keep packed documents apart, so each runs in a padded row of its own.", name)
+        return False, False
+
+    def _check_inputs(self, name: str) -> None:
+        if language_model_of(self.model) is None:
+            raise UsageError(f"{KEY}: {name} must keep its language model as self.language_model.")
+        data = self.run.data
+        needed = dict.fromkeys(("input_ids", "pixel_values", "labels"), "training") | {
+            "attention_mask": data.padding_side == "left" and "data.padding_side",
+            "loss_weights": any(source.loss_weight != 1 for source in data.train) and "a source's loss_weight",
+            "z_loss": self.run.train.z_loss and "train.z_loss",
+        }
+        for argument, needed_by in needed.items():
+            if needed_by and not calling.takes(self.model, argument):
+                raise UsageError(f"{KEY}: the forward of {name} has no argument {argument}, which {needed_by} needs.")
+
+    def _segment(self, seed: int, text: Text, before: Text | None = None) -> Segment:
+        noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
+        picture = Picture(Image.fromarray(noise))
+        tokens = self.encoder.whole(Document((before, picture, text) if before else (picture, text)))
+        return Segment(tokens.ids, tokens.learned, self.encoder.pixels(picture), 0, 0, "", False, False)
+
+    def _losses_of_last(self, *documents: Segment) -> Tensor:
+        """The documents share a row, and only the last one is learned."""
+        context = [replace(document, learned=np.zeros_like(document.learned)) for document in documents[:-1]]
+        settings = self.run.data.model_copy(update={"pad_to_length": None, "pad_to_multiple_of": None})
+        collate = Collator(self.encoder, settings, settings.train, lay_out=partial(lay_out, self._fusion()))
+        batch = send(collate([Row([*context, documents[-1]])]), self.model.device)
+        return self.loss(self.model, batch, 1).by_token[0, -len(documents[-1].ids) :].float().cpu()
+
+
+def _with_other_text(segment: Segment) -> np.ndarray:
+    ids = segment.ids.copy()
+    ids[segment.learned] = ids[segment.learned][::-1]
+    return ids
+
+
+@contextmanager
+def _nothing_switched_off(model: nn.Module) -> Iterator[None]:
+    """Gates and layers that start at zero would hide a leak until they have learned."""
+    names, chance = connector_names(model), torch.Generator().manual_seed(0)
+    zeros = [weight for name, weight in model.named_parameters() if name in names and not zero.read(weight).any()]
+    for weight in zeros:
+        zero.write(
+            weight, torch.randn(shape := zero.full_shape(weight), generator=chance) * (0.1 if len(shape) > 1 else 0.5)
+        )
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            zero.write(weight, torch.zeros(zero.full_shape(weight)))

@@ -1,0 +1,35 @@
+"""The numbers that a model reports of itself, averaged over micro-batches and ranks as its loss is."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from torch import Tensor
+
+from m4.data.collate import Batch
+from m4.data.tally import mean
+from m4.distributed import ranks
+from m4.training.engines import Losses
+
+
+class Scalars:
+    def __init__(self) -> None:
+        self._reported: list[tuple[dict[str, Tensor], int]] = []
+
+    def add(self, losses: Losses, batch: Batch) -> None:
+        if losses.scalars is not None:
+            self._reported.append((losses.scalars, batch.tally.total("learned_tokens")))
+
+    def means(self, taken: Collection[str], prefix: str = "") -> dict[str, float | None]:
+        """Every rank calls this. A name that is `taken` gets `model_` before it."""
+        if not self._reported:
+            return {}
+        mine = [
+            (name, float(value), count) for found, count in self._reported for name, value in found.items() if count
+        ]
+        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        for name, value, count in (entry for share in ranks.gather(mine) for entry in share):
+            sums[name][0] += value * count
+            sums[name][1] += count
+        return {
+            prefix + (f"model_{name}" if prefix + name in taken else name): mean(*both) for name, both in sums.items()
+        }
