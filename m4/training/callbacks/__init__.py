@@ -9,7 +9,11 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Every method is optional. Each rank calls its callbacks in their order."""
+    """Every method is optional. Each rank calls its callbacks in their order.
+
+    `run` has `step`, `model`, `processor`, `device`, `folder`, `is_main`, `is_last_step`, `is_validation_step`,
+    `save()` and `stop()`.
+    """
 
     def on_start(self, run: "Trainer") -> None:
         """Before a launch's first step. `run.step` is where it resumes."""

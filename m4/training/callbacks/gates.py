@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from m4.distributed import zero
+from m4.models.fusion.blocks import gated_blocks
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.callbacks import Callback
 from m4.training.trainer import Trainer
@@ -18,7 +19,7 @@ class Gates(Callback):
     def __init__(self, model: VLOOMForCausalLM) -> None:
         self._interval = model.config.cross_layer_interval
         self._alphas: list[Any] = [
-            alpha for block in model.cross_attention for alpha in (block.alpha_cross_attn, block.alpha_dense)
+            alpha for block in gated_blocks(model) for alpha in (block.alpha_cross_attn, block.alpha_dense)
         ]
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:

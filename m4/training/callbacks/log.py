@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ class RunLog(Callback):
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         self.add_skips(run.step, run.tally.skips)
+        # In place, for the callbacks that follow.
+        metrics |= _as_json(metrics)
         self._append(METRICS_FILE, metrics)
 
     def add_samples(self, step: int, samples: list[dict[str, str]]) -> None:
@@ -52,3 +55,15 @@ class RunLog(Callback):
     def _append(self, name: str, line: dict[str, Any]) -> None:
         with (self._folder / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
+
+
+def _as_json(value: Any) -> Any:
+    """Users' callbacks add tensors, arrays and NaNs. None of that should end a run."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)

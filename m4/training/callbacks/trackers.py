@@ -52,5 +52,5 @@ def _numbers(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _numbers(value, f"{prefix}{name}/")
-        elif value is not None:
+        elif isinstance(value, int | float):
             yield prefix + name, value

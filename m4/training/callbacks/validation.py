@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -27,6 +27,7 @@ from m4.evaluation.samples import Sample, with_examples
 from m4.processing.images import thumbnail
 from m4.training.callbacks import Callback
 from m4.training.callbacks.log import RunLog
+from m4.training.scalars import Scalars
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,15 @@ logger = logging.getLogger(__name__)
 # A loss that rises by less than this share without the right pictures does not depend on them.
 LEAST_BLIND_GAP = 0.002
 SAMPLE_TOKENS = 24
+
+
+@contextmanager
+def evaluating(run: Trainer) -> Iterator[None]:
+    run.model.eval()
+    # These few calls are not worth compiling for, and with a cache each layer would be compiled apart.
+    with torch.compiler.set_stance("force_eager") if run.settings.train.compile else nullcontext():
+        yield
+    run.model.train()
 
 
 @dataclass
@@ -47,13 +57,10 @@ class Validator(Callback):
         self.collate = run.family.collator(self.data.validation)
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
-        if not run.is_last_step and not run.is_due(run.settings.train.validate_every or run.settings.train.save_every):
+        if not run.is_validation_step:
             return
-        run.model.eval()
-        # These few calls are not worth compiling for, and with a cache each layer would be compiled apart.
-        with torch.compiler.set_stance("force_eager") if run.settings.train.compile else nullcontext():
+        with evaluating(run):
             (found, skips), samples = self.validate(), self.samples()
-        run.model.train()
         metrics |= found
         if self.log:
             self.log.add_skips(run.step, skips)
@@ -63,10 +70,11 @@ class Validator(Callback):
         """The same documents every time, however many ranks share them."""
         held_out, unreadable = self._held_out
         documents = [sample.document for _, _, sample in held_out]
-        report, tally = self._loss(documents)
+        report, tally, scalars = self._loss(documents)
         if not tally.total("learned_tokens"):
             raise UsageError(f"data.validation has no usable document.{describe_skips(unreadable + tally.skips)}")
         metrics = {"val_loss": report["loss"], "val_sources": report["sources"]}
+        metrics |= scalars.means([*metrics, "val_blind_gap", *self.run.settings.train.task_metrics], "val_")
         swapped = swap_pictures(documents)
         if swapped and report["loss"] and (blind := self._loss(swapped)[0]["loss"]):
             metrics["val_blind_gap"] = gap = blind - report["loss"]
@@ -78,7 +86,7 @@ class Validator(Callback):
 
     def samples(self) -> list[dict[str, str]]:
         """Every rank makes the same ones, since under ZeRO-3 they must all run."""
-        shown = []
+        shown, predictor = [], self.run.family.predictor(self.run.device)
         short = (sample for _, _, sample in self._held_out[0] if len(sample.question.pictures) == 1)
         for sample in islice(
             (s for s in short if len(s.question.text) < 500), self.run.settings.train.validation_samples
@@ -86,7 +94,7 @@ class Validator(Callback):
             try:
                 picture = thumbnail(sample.question.pictures[0].load())
                 with self.run.engine.autocast():
-                    answer = self.run.family.answer(with_examples([], sample, None), SAMPLE_TOKENS, self.run.device)
+                    (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
             except UsageError:
                 # The validation loss has named it.
                 continue
@@ -121,8 +129,8 @@ class Validator(Callback):
         while (row := packer.next_row()).segments or row.skips:
             yield row
 
-    def _loss(self, documents: list[Document]) -> tuple[dict[str, Any], Tally]:
-        rows, run = self._rows(documents), self.run
+    def _loss(self, documents: list[Document]) -> tuple[dict[str, Any], Tally, Scalars]:
+        rows, run, scalars = self._rows(documents), self.run, Scalars()
         tally, losses = Tally.empty(len(self.datasets)), np.zeros(len(self.datasets))
         # A rank that has run out goes on with empty batches: under ZeRO-3 the others need its shards.
         while ranks.highest([len(mine := list(islice(rows, run.settings.train.micro_batch_size)))])[0]:
@@ -130,5 +138,6 @@ class Validator(Callback):
             found = run.engine.evaluate(partial(run.family.loss, batch=batch, learned_tokens=1))
             losses += batch.losses_by_source(found.by_token).cpu().numpy()
             tally += batch.tally
+            scalars.add(found, batch)
         tally = tally.over_ranks()
-        return tally.report(ranks.summed(losses), source_names(self.data.validation)), tally
+        return tally.report(ranks.summed(losses), source_names(self.data.validation)), tally, scalars

@@ -1,0 +1,114 @@
+"""Keeping the best model so far, and finishing when there has been no better one for a while."""
+
+import json
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from m4.distributed import ranks
+from m4.errors import UsageError, suggestion
+from m4.hub.models import TRAINING_FILE
+from m4.training.callbacks import Callback
+from m4.training.checkpoints.as_model import export_checkpoint
+from m4.training.checkpoints.checkpoint import Checkpoint, checkpoint_path
+from m4.training.checkpoints.run_folder import place_aside
+from m4.training.config.settings import RunSettings
+from m4.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+BEST = "best"
+_STOCK_METRICS = ("loss", "objective", "grad_norm")
+
+
+def check_watched_metric(run: RunSettings, *, has_own_metrics: bool) -> None:
+    train, name = run.train, run.train.watched_metric
+    if not (train.keep_best or train.patience) or has_own_metrics:
+        return
+    key = "train.keep_best" if train.keep_best else "train.patience"
+    if name.startswith("val_") and not run.data.validation:
+        raise UsageError(f"{key} goes by {name}, which needs data.validation.")
+    known = ["val_loss", "val_blind_gap", *train.task_metrics, *_STOCK_METRICS]
+    if name not in known:
+        raise UsageError(
+            f"{key}: this run has no metric {name!r}, only {', '.join(known)}.{suggestion(name, known)} "
+            "A task's scores need train.validation_task."
+        )
+
+
+class Best(Callback):
+    """Every rank has one, and they all go by the first rank's metrics."""
+
+    def __init__(self, run: RunSettings) -> None:
+        self._settings, self._name = run.train, run.train.watched_metric
+        told = (run.train.keep_best or "")[len(self._name) :]
+        self._lowest = told == ":min" if told else bool(re.search("loss|error|perplexity", self._name))
+        self.value: float | None = None
+        self.step = self.waited = 0
+
+    def state_dict(self) -> Any:
+        return {"metric": [self._name, self._lowest], "value": self.value, "step": self.step, "waited": self.waited}
+
+    def load_state_dict(self, state: Any) -> None:
+        if state["metric"] == [self._name, self._lowest]:
+            self.value, self.step, self.waited = state["value"], state["step"], state["waited"]
+
+    def on_start(self, run: Trainer) -> None:
+        logger.info("The best model is the one with the %s %s.", "lowest" if self._lowest else "highest", self._name)
+        if self._settings.keep_best and ranks.on_main(lambda: self._make_way(run.folder)) and self.step:
+            # The run went back to an earlier step, or was killed between a checkpoint and its export.
+            if ranks.on_main(checkpoint_path(run.folder, self.step).exists):
+                self._export(checkpoint_path(run.folder, self.step), run.folder)
+            else:
+                logger.warning("The model of step %d is gone, so the search for the best starts anew.", self.step)
+                self.value, self.step, self.waited = None, 0, 0
+        self._finish_if_out_of_patience(run)
+
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
+        if not run.is_validation_step:
+            return
+        value = ranks.on_main(lambda: self._value_in(metrics, run.step))
+        if value is None:
+            return
+        is_better = self.value is None or (value < self.value if self._lowest else value > self.value)
+        if math.isfinite(value) and is_better:
+            self.value, self.step, self.waited = value, run.step, 0
+            if self._settings.keep_best:
+                run.save()
+        else:
+            self.waited += 1
+        metrics["best_step"] = self.step
+        self._finish_if_out_of_patience(run)
+
+    def on_save(self, run: Trainer, checkpoint: Path) -> None:
+        if self._settings.keep_best and run.step == self.step:
+            self._export(checkpoint, run.folder)
+
+    def _value_in(self, metrics: dict[str, Any], step: int) -> float | None:
+        if self._name not in metrics:
+            logger.warning("Step %d has no metric %r to judge by.%s", step, self._name, suggestion(self._name, metrics))
+            return None
+        return math.nan if metrics[self._name] is None else float(metrics[self._name])
+
+    def _finish_if_out_of_patience(self, run: Trainer) -> None:
+        if self._settings.patience and self.waited >= self._settings.patience and not run.is_last_step:
+            logger.info("Finishing early: %s has not improved since step %d.", self._name, self.step)
+            run.finish()
+
+    def _make_way(self, folder: Path) -> bool:
+        """Set aside a `best/` of another step than ours. Returns whether there is none now."""
+        if not (folder / BEST).exists():
+            return True
+        if not (folder / BEST / TRAINING_FILE).is_file():
+            raise UsageError(f"train.keep_best would replace {folder / BEST}, which this run did not write. Move it.")
+        if json.loads((folder / BEST / TRAINING_FILE).read_bytes())["metrics"]["steps"] == self.step:
+            return False
+        logger.warning("The earlier best model is now in %s.", (folder / BEST).rename(place_aside(folder) / BEST))
+        return True
+
+    def _export(self, path: Path, folder: Path) -> None:
+        checkpoint = Checkpoint.open(path)
+        weights = checkpoint.weights()
+        ranks.on_main(lambda: export_checkpoint(checkpoint, folder / BEST, weights))

@@ -1,0 +1,39 @@
+"""A task's scores on held-out samples, as `vloom eval` would give them."""
+
+from typing import Any
+
+import numpy as np
+
+from m4.data.dataset import Dataset
+from m4.data.settings import source_names
+from m4.distributed import zero
+from m4.evaluation.evaluate import Evaluation
+from m4.training.callbacks import Callback
+from m4.training.callbacks.validation import evaluating
+from m4.training.trainer import Trainer
+
+
+class TaskScore(Callback):
+    """With several sources, a score is the mean of theirs."""
+
+    def __init__(self, datasets: list[Dataset]) -> None:
+        self._datasets = datasets
+
+    def on_start(self, run: Trainer) -> None:
+        settings, predictor = run.settings.train, run.family.predictor(run.device)
+        # The ranks of a sharded model must all make the same calls.
+        evaluation = Evaluation(
+            str(settings.validation_task), limit=settings.validation_task_samples, dealt=not zero.has_shards(run.model)
+        )
+        self._scorers = [
+            evaluation.scorer(predictor.model, predictor.encoder.processor, run.device, data) for data in self._datasets
+        ]
+
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
+        if not run.is_validation_step:
+            return
+        with evaluating(run), run.engine.autocast():
+            scores = [score() for score in self._scorers]
+        for name, own in zip(source_names(run.settings.data.validation), scores, strict=True):
+            metrics["val_sources"].setdefault(name, {}).update(own)
+        metrics |= {f"val_{name}": float(np.mean([own[name] for own in scores])) for name in scores[0]}

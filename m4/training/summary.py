@@ -1,0 +1,33 @@
+"""Saying, before the first step, what a run trains."""
+
+import logging
+from collections import Counter
+
+from m4.distributed import ranks, zero
+from m4.errors import UsageError
+from m4.models.parts import PARTS
+from m4.training.config.settings import TrainSettings
+from m4.training.families import Family
+
+logger = logging.getLogger(__name__)
+
+
+def announce(family: Family, settings: TrainSettings) -> None:
+    sizes: Counter[str] = Counter()
+    trained: Counter[str] = Counter()
+    for name, parameter in family.model.named_parameters():
+        sizes[family.part_of(name)] += zero.full_size([parameter])
+        trained[family.part_of(name)] += zero.full_size([parameter]) * parameter.requires_grad
+    if not trained.total():
+        raise UsageError("Every part of the model is frozen, so there is nothing to train.")
+    lines = [f"Training {trained.total():,} of {sizes.total():,} parameters on {ranks.world_size()} rank(s)."]
+    for part in filter(sizes.get, PARTS):
+        share = "trains" if trained[part] == sizes[part] else f"{trained[part]:,} train"
+        state = f"{share} at a rate of {settings.lr_of(part):g}" if trained[part] else "frozen"
+        lines.append(f"  {part:<13}{sizes[part]:>15,}  {state}")
+    logger.info("\n".join(lines))
+    for part in PARTS:
+        if getattr(settings, f"{part}_lr") is not None and not trained[part]:
+            logger.warning("train.%s_lr is not used, because nothing of that part trains.", part)
+    if family.has_own_code and settings.global_batch_size <= (ranks.world_size() - 1) * settings.micro_batch_size:
+        logger.warning("A step has fewer micro-batches than there are ranks, so some idle. Lower micro_batch_size.")
