@@ -15,18 +15,24 @@ if TYPE_CHECKING:
     )
     from m4.models.vloom import VLOOMForCausalLM as VLOOMForCausalLM
     from m4.processing.processor import VLOOMProcessor as VLOOMProcessor
+    from m4.training.api import load as load
+    from m4.training.api import train as train
+    from m4.training.callbacks import Callback as Callback
 
 # Imported on first use, so that `vloom --help` does not wait for torch.
 _HOMES = {
+    "Callback": "m4.training.callbacks",
     "DecoupledEmbedding": "m4.models.language.decoupled",
     "DecoupledLinear": "m4.models.language.decoupled",
     "VLOOMConfig": "m4.models.config",
     "VLOOMForCausalLM": "m4.models.vloom",
     "VLOOMPreTrainedModelBase": "m4.models.base",
     "VLOOMProcessor": "m4.processing.processor",
+    "load": "m4.training.api",
     "padded_collate": "m4.data.padding",
     "smart_tokenizer_and_embedding_resize": "m4.models.language.vocabulary",
     "text_completion_dataset": "m4.data.text_completion",
+    "train": "m4.training.api",
 }
 __all__ = list(_HOMES)
 

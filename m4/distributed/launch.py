@@ -1,5 +1,6 @@
 """Joining the other ranks, under whichever launcher started them."""
 
+import atexit
 import os
 import re
 import socket
@@ -13,8 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from m4.compat.deepspeed import forget_process_group
 from m4.distributed import ranks
 from m4.errors import UsageError
+
+# Whether a group of several ranks was started here.
+_is_ours = False
 
 
 def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -62,6 +67,8 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
         if variables:
             os.environ["LOCAL_RANK"] = str(device.index)
         torch.cuda.set_device(device)
+    global _is_ours
+    atexit.unregister(_leave)
     starts_group = not dist.is_initialized() and (even_alone or not alone)
     if starts_group:
         on_gpu = device.type == "cuda"
@@ -69,21 +76,31 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
         dist.init_process_group(
             "nccl" if on_gpu else "gloo", timeout=timeout, device_id=device if on_gpu else None, **meeting
         )
+        _is_ours = not alone
     try:
         with nullcontext() if alone else ranks.with_host_group(timeout):
             if not alone:
                 _take_share_of_threads()
             yield device
-        # After a failure the other ranks may be gone, and closing the group would wait for them.
-        if starts_group and not alone:
-            dist.destroy_process_group()
-            # DeepSpeed keeps the group alive. If its threads still hold a tensor when Python exits, the process aborts.
-            time.sleep(0.5)
+        # Kept for the program's next run, since a launcher's rendezvous serves only once. After a failure the other
+        # ranks may be gone, and closing the group would wait for them.
+        if _is_ours:
+            atexit.register(_leave)
     finally:
+        if starts_group and alone:
+            dist.destroy_process_group()
+            forget_process_group()
         for name, value in before.items():
             os.environ.pop(name)
             if value is not None:
                 os.environ[name] = value
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        # DeepSpeed keeps the group alive. If its threads still hold a tensor when Python exits, the process aborts.
+        time.sleep(0.5)
 
 
 def _take_share_of_threads() -> None:

@@ -3,6 +3,8 @@
 import ctypes
 import platform
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -16,10 +18,18 @@ def peak_gib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def give_freed_tensors_back(device: torch.device) -> None:
+@contextmanager
+def freed_tensors_given_back(device: torch.device) -> Iterator[None]:
     """glibc keeps the holes that freed tensors leave, which undoes sharding and activation checkpointing on a CPU.
 
-    From here on each large tensor has pages of its own. That is slower, so it is for runs that ask to save memory.
+    Inside, each large tensor has pages of its own. That is slower, so it is for runs that ask to save memory.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        # The threshold cannot be read. Left alone, glibc raises it to this as large tensors are freed.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -10,19 +10,22 @@ from typing import Any
 
 import torch
 
+from m4.code import files_of
 from m4.data.dataset import Dataset
 from m4.data.readers import open_sources
-from m4.distributed import launch, ranks, zero
+from m4.distributed import launch, ranks
 from m4.distributed.devices import exact_convolutions, send, without_planned_attention
-from m4.errors import UsageError
 from m4.models.attention import kernel
 from m4.training.callbacks import Callback, by_name
+from m4.training.callbacks.best import Best, check_watched_metric
 from m4.training.callbacks.display import Display
 from m4.training.callbacks.health import Health
 from m4.training.callbacks.log import RunLog
+from m4.training.callbacks.named import check_state, users_callbacks
 from m4.training.callbacks.profiler import Profiler
 from m4.training.callbacks.pusher import BackgroundPusher
 from m4.training.callbacks.stopping import StopRequests
+from m4.training.callbacks.task_score import TaskScore
 from m4.training.callbacks.trackers import Trackers, check_trackers
 from m4.training.callbacks.validation import Validator
 from m4.training.checkpoints import run_folder
@@ -34,23 +37,26 @@ from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.engines.zero import ZeroEngine, zero_enabled
 from m4.training.engines.zero_config import deepspeed_config
 from m4.training.families import Family, FamilyBuilder
-from m4.training.families.composed import Composed
-from m4.training.feed import open_feed
-from m4.training.memory import give_freed_tensors_back
+from m4.training.families.choice import build_family
+from m4.training.feed import open_feed, prompt_form
+from m4.training.memory import freed_tensors_given_back
 from m4.training.optimizer import make_optimizer, trainable
 from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
 from m4.training.precision import dtype_for, unrounded
+from m4.training.process import process_restored
 from m4.training.speed import compile_blocks, matmul_flops
 from m4.training.status import FINISHED
+from m4.training.summary import announce
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBuilder = Composed) -> str:
+def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBuilder = build_family) -> str:
     """Start or resume a run on this rank. Returns `finished`, `stopped` or `interrupted`."""
     settings, folder = run.train, Path(run.train.output_dir)
     with ExitStack() as stack:
+        stack.enter_context(process_restored())
         stop = stack.enter_context(StopRequests(folder, settings.max_minutes))
         timeout = timedelta(minutes=settings.timeout_minutes)
         device = stack.enter_context(launch.joined(timeout, even_alone=settings.zero_stage > 0))
@@ -58,7 +64,7 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
             logging.getLogger("m4").setLevel(logging.ERROR)
         dtype = dtype_for(settings.precision, device)
         if settings.zero_stage == 3 or settings.activation_checkpointing:
-            give_freed_tensors_back(device)
+            stack.enter_context(freed_tensors_given_back(device))
         stack.enter_context(without_planned_attention())
         stack.enter_context(exact_convolutions())
         kernel.check(device)
@@ -75,6 +81,7 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         for callback in trainer.callbacks:
             callback.on_start(trainer)
             stack.callback(callback.close)
+            check_state(callback)
         status = trainer.train()
         if status == FINISHED:
             _write_final(folder, trainer.step)
@@ -96,7 +103,9 @@ def _assemble(
 ) -> Trainer:
     # The data first: a wrong path should not wait for a large model to load.
     check_trackers(run)
-    traits = try_optimizer(run.train, device)
+    files_of(run.named_code())
+    traits, extras = try_optimizer(run.train, device), users_callbacks(run.train, extras)
+    check_watched_metric(run, has_own_metrics=bool(extras or run.model.architecture or run.trusted))
     datasets, validation = open_sources(run.data)
     identity = ranks.on_main(lambda: run_folder.run_identity(run, datasets))
     checkpoint = run_folder.starting_point(run, identity)
@@ -109,12 +118,13 @@ def _assemble(
     feed = open_feed(run, datasets, progress.shard_sizes)
     progress.rollback, progress.shard_sizes = run_folder.rollback_of(run), feed.epochs.sizes if feed.epochs else None
     family = build(run, dtype, checkpoint)
-    _announce(family.model)
+    announce(family, run.train)
 
     ranks.on_main(lambda: run_folder.prepare(run, progress.step))
     originals = family.original_weights if dtype == torch.bfloat16 else None
     if checkpoint is None:
-        save_frozen(Path(run.train.output_dir), family.model, family.describe, originals)
+        describe = partial(family.describe, prompt_form=prompt_form(run, feed))
+        save_frozen(Path(run.train.output_dir), family.model, describe, originals)
     engine = _engine(run, family, device, dtype, zero_config, traits)
     callbacks = _callbacks(run, progress.step, validation, family.callbacks(), extras, stop)
     if checkpoint:
@@ -146,7 +156,7 @@ def _engine(
     engine = ReplicatedEngine(model, optimizer, run.train.max_grad_norm, device, dtype)
     if ranks.world_size() > 1:
         blank = send(family.collator(run.data.train)([]), device)
-        engine.replicate(partial(family.loss, batch=blank, learned_tokens=1))
+        engine.replicate(None if family.has_own_code else partial(family.loss, batch=blank, learned_tokens=1))
     return engine
 
 
@@ -165,7 +175,9 @@ def _callbacks(
         Profiler() if main else None,
         *own,
         Validator(validation, log) if validation else None,
+        TaskScore(validation) if run.train.validation_task else None,
         *extras,
+        Best(run) if run.train.keep_best or run.train.patience else None,
         log,
         Trackers() if main and run.train.trackers else None,
         Display() if main else None,
@@ -174,13 +186,6 @@ def _callbacks(
         BackgroundPusher(run.hub, folder) if main and run.hub.repo else None,
     ]
     return [callback for callback in callbacks if callback is not None]
-
-
-def _announce(model: torch.nn.Module) -> None:
-    trained, total = zero.full_size(trainable(model).values()), zero.full_size(model.parameters())
-    if not trained:
-        raise UsageError("Every part of the model is frozen, so there is nothing to train.")
-    logger.info("Training %s of %s parameters on %d rank(s).", f"{trained:,}", f"{total:,}", ranks.world_size())
 
 
 def _write_final(folder: Path, step: int) -> None:
