@@ -16,7 +16,15 @@ from m4.hub.upload import Destination, files_in
 # How a model was trained, beside its weights.
 TRAINING_FILE = "training.json"
 CARD_MARK = "<!-- Written by m4. Remove this line to keep your edits when the model is pushed again. -->"
-_SHOWN = ("fusion", "cross_layer_interval", "use_resampler", "resampler_n_latents", "pixel_shuffle_factor")
+_SHOWN = (
+    "architecture",
+    "connector",
+    "fusion",
+    "cross_layer_interval",
+    "use_resampler",
+    "resampler_n_latents",
+    "pixel_shuffle_factor",
+)
 
 
 def public_name(name: str) -> str:
@@ -47,9 +55,11 @@ def model_card(folder: Path, repo: str, *, is_checkpoint: bool = False, training
         mark=CARD_MARK,
         repo=repo,
         bases={label: public_name(name) for label, name in bases.items()},
-        settings={key: config[key] for key in _SHOWN if key in config},
+        settings={key: config[key] for key in _SHOWN if config.get(key) is not None},
         training=training,
         is_checkpoint=is_checkpoint,
+        is_chat=(config.get("prompt_form") or (training or {}).get("prompt_form")) == "chat",
+        has_code=bool(config.get("architecture") or config.get("connector")),
         is_stock=config.get("model_type") != "vloom",
         is_idefics=config.get("model_type") == "idefics",
     )
