@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import m4
-from m4.cli import chat, data, evaluate, export, generate, hub, plan, report, selftest, submit, train
+from m4.cli import chat, data, evaluate, export, generate, hub, init, plan, report, selftest, submit, train
 from m4.errors import UsageError
 from m4.progress import messages_shown
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    init.init,
     train.train,
     generate.generate,
     submit.submit,

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from m4.cli.options import MaxTiles, Model
+from m4.cli.options import MaxTiles, Model, Trust
 
 
 def chat(
@@ -10,6 +10,7 @@ def chat(
     host: Annotated[str, typer.Option(help="Any other lets in everyone who can reach it.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 7860,
     max_tiles: MaxTiles = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Talk to a model on a local page."""
     from m4.data.encoding import DocumentEncoder
@@ -18,6 +19,6 @@ def chat(
     from m4.pages.chat import chat_page
     from m4.training.checkpoints.as_model import load_for_inference
 
-    loaded, processor = load_for_inference(model, max_tiles)
+    loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
     predictor = Predictor(loaded, DocumentEncoder(processor, EncodingSettings(fast_jpeg=False)))
     chat_page(predictor, model).launch(server_name=host, server_port=port, share=False, ssr_mode=False)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from m4.cli.options import AsJson, Config
+from m4.cli.options import AsJson, Config, Trust
 from m4.cli.tables import print_table
 from m4.errors import UsageError
 
@@ -21,6 +21,7 @@ def check(
     changes: Changes = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Read only so many records of each source.")] = None,
     as_json: AsJson = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Read everything, and name each bad record. A config adds tokens, cuts and the packing fill."""
     from m4.training.config.file import load_run, load_source
@@ -28,7 +29,7 @@ def check(
     if path.lower().endswith((".yaml", ".yml")):
         from m4.training.preview import Preview
 
-        report = Preview(load_run(Path(path), changes or [])).check(limit)
+        report = Preview(load_run(Path(path), changes or [], trust_remote_code)).check(limit)
     else:
         from m4.data.preflight import check_source
         from m4.data.readers import open_dataset
@@ -53,6 +54,7 @@ def show(
     changes: Changes = None,
     rows: Annotated[int, typer.Option(min=1, help="How many.")] = 8,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("rows.html"),
+    trust_remote_code: Trust = False,
 ) -> None:
     """Write a page of the run's first rows, as the model gets them."""
     from m4 import files
@@ -60,7 +62,7 @@ def show(
     from m4.training.config.file import load_run
     from m4.training.preview import Preview
 
-    preview = Preview(load_run(config, changes or []))
+    preview = Preview(load_run(config, changes or [], trust_remote_code))
     files.write_text(out, rows_page(f"Rows of {config}", preview.rows(rows), preview.encoder))
     print(out)
 

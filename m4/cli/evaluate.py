@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from m4.cli.options import AsJson, MaxTiles, Model
+from m4.cli.options import AsJson, MaxTiles, Model, Trust
 from m4.cli.tables import print_table
 
 
@@ -29,6 +29,7 @@ def evaluate(
     seed: Annotated[int, typer.Option(min=0, help="For the samples, the shots and the intervals.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Write the predictions to this JSONL file.")] = None,
     as_json: AsJson = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Score a model, with intervals, beside the same scores with the pictures swapped."""
     from datetime import timedelta
@@ -49,7 +50,9 @@ def evaluate(
         task, shots, select == "rices", prompt, limit, support_limit, batch_size, max_new_tokens, seed
     )
     with launch.joined(timedelta(hours=2), even_alone=False):
-        report, predictions = evaluation.run(*load_for_inference(model, max_tiles), dataset, examples)
+        report, predictions = evaluation.run(
+            *load_for_inference(model, max_tiles, trust_remote_code), dataset, examples
+        )
         if not ranks.is_main():
             return
     if out:

@@ -1,45 +1,81 @@
+import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from m4.cli.options import MaxTiles, Model
+from m4.cli.options import MaxTiles, Model, Trust
+from m4.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
     model: Model,
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The settings of the source in --data.")
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture; repeat it for several.")] = None,
+    data: Annotated[str | None, typer.Option(help="Answer for each record of this folder or table.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The JSONL file for those answers. The same command resumes.")
+    ] = None,
     prompt: Annotated[str, typer.Option(help="Text with <image> for each picture; without any, they go first.")] = "",
     chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt through the chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     num_beams: Annotated[int, typer.Option(min=1, help="Beam search, which cannot stream.")] = 1,
     seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
+    batch_size: Annotated[int, typer.Option(min=1, help="How many records of --data go together.")] = 8,
     max_tiles: MaxTiles = None,
+    trust_remote_code: Trust = False,
 ) -> None:
-    """Continue a prompt, and print the continuation alone."""
+    """Continue a prompt and print the continuation alone, or answer for a whole data set."""
+    if (data is None) != (out is None) or (image if data else settings):
+        raise UsageError("--data needs --out and takes no --image. Without it, give --image and --prompt alone.")
+    if not (data or image or prompt):
+        raise UsageError("Give --image, --prompt or both, or --data.")
+
+    from m4.data.encoding import DocumentEncoder
+    from m4.data.readers import open_dataset
+    from m4.data.settings import EncodingSettings
+    from m4.evaluation.answers import Asking, write_answers
+    from m4.evaluation.predictor import Predictor
+    from m4.processing.images import load_image
+    from m4.training.checkpoints.as_model import load_for_inference
+    from m4.training.config.file import load_source
+
+    asking = Asking(prompt, chat, max_new_tokens, temperature, num_beams, seed)
+    if data and out:
+        source, limits = load_source(data, settings or [])
+        dataset = open_dataset(source, limits, "validation", prompts=True)
+        loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
+        encoder = DocumentEncoder(processor, EncodingSettings(**limits.model_dump(), fast_jpeg=False))
+        write_answers(Predictor(loaded, encoder), dataset, out, asking, batch_size)
+        print(out)
+    else:
+        pictures = [load_image(path) for path in image or []]
+        _continue(*load_for_inference(model, max_tiles, trust_remote_code), pictures, asking)
+
+
+def _continue(model: Any, processor: Any, pictures: list[Any], asking: Any) -> None:
     import torch
     from transformers import TextStreamer
 
-    from m4.errors import UsageError
     from m4.models.language.tokens import IMAGE
     from m4.processing.chat import content_of
-    from m4.processing.images import load_image
-    from m4.training.checkpoints.as_model import load_for_inference
 
-    pictures = [load_image(path) for path in image or []]
-    if not pictures and not prompt:
-        raise UsageError("Give --image, --prompt or both.")
-    loaded, processor = load_for_inference(model, max_tiles)
-    text = prompt if IMAGE in prompt else IMAGE * len(pictures) + prompt
-    if chat:
+    text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(pictures) + asking.prompt
+    if asking.chat:
         text = processor.apply_chat_template(
             [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
         )
-    batch = processor(text=text, images=pictures, return_tensors="pt").to(loaded.device)
-    torch.manual_seed(seed)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    streamer = TextStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True) if num_beams == 1 else None
-    output = loaded.generate(**batch, **sampling, max_new_tokens=max_new_tokens, num_beams=num_beams, streamer=streamer)
-    if streamer is None:
+    elif model.config.prompt_form == "chat":
+        logger.warning("This model was trained on chats. To ask it in that form, add --chat.")
+    batch = processor(text=text, images=pictures, return_tensors="pt").to(model.device)
+    torch.manual_seed(asking.seed)
+    streams = asking.num_beams == 1
+    streamer = TextStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
+    output = model.generate(**batch, **asking.options, streamer=streamer)
+    if not streams:
         print(processor.decode(output[0, batch["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from m4.cli.options import Trust
+
 Repo = Annotated[str, typer.Argument(help="The repository, as owner/name.")]
 
 
@@ -23,9 +25,10 @@ def pull(
     repo: Repo,
     out: Annotated[Path, typer.Argument(help="A new folder, or an unchanged earlier pull.")],
     revision: Annotated[str | None, typer.Option(help="A tag, a branch or a commit.")] = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Fetch a model or a run from the hub."""
     from m4.training.checkpoints import sharing
 
-    sharing.pull(repo, out, revision)
+    sharing.pull(repo, out, revision, trust_remote_code)
     print(out)

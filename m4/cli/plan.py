@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from m4.cli.options import AsJson, Config, Overrides
+from m4.cli.options import AsJson, Config, Overrides, Trust
 from m4.cli.tables import print_table
 
 
@@ -13,11 +13,12 @@ def plan(
     overrides: Overrides = None,
     devices: Annotated[int | None, typer.Option(min=1, help="Default: those that the slurm section asks for.")] = None,
     as_json: AsJson = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Count parameters and tokens, and estimate memory, without loading weights."""
     from m4.training.config.file import load_run
 
-    run = load_run(config, overrides or [])
+    run = load_run(config, overrides or [], trust_remote_code)
 
     from m4.training.cluster.plan import make_plan
 

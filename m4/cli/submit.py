@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from m4.cli.options import Config, Overrides
+from m4.cli.options import Config, Overrides, Trust
 
 
 def submit(
@@ -11,13 +11,14 @@ def submit(
     overrides: Overrides = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Default: slurm.nodes.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write and print the job, but do not submit it.")] = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Train on SLURM, in a job that saves in time and requeues itself."""
     from m4.training.cluster import slurm
     from m4.training.config.file import load_run
 
     changes = [*(overrides or []), *([f"slurm.nodes={nodes}"] if nodes else [])]
-    script = slurm.write_job(load_run(config, changes), config, changes)
+    script = slurm.write_job(load_run(config, changes, trust_remote_code), config, changes)
     if dry_run:
         print(script.read_text("utf-8"), end="")
         print(f"Not submitted: {script}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,10 @@ from m4.errors import UsageError
 from m4.export import idefics, idefics3
 from m4.export.check import StockFormat, check_same_answers
 from m4.hub.models import TRAINING_FILE
+from m4.models.config import VLOOMConfig
 from m4.models.idefics.writing import as_stock_model
+from m4.models.loading.own_code import trust_code
+from m4.models.loading.sources import Source
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 from m4.training.checkpoints.as_model import (
@@ -27,15 +31,24 @@ logger = logging.getLogger(__name__)
 STOCK_FORMATS: dict[str, StockFormat] = {"idefics": idefics, "idefics3": idefics3}
 
 
-def export(source: str | Path, out: Path, format: str = "vloom") -> None:
+def export(source: str | Path, out: Path, format: str = "vloom", trust_remote_code: bool = False) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
     checkpoint, out = find_checkpoint(source), out.absolute()
     if checkpoint and format == "vloom":
+        # No code would run here, but the export would pass it on.
+        trust_code(
+            VLOOMConfig.from_pretrained(checkpoint.frozen.folder),
+            Source(str(checkpoint.frozen.folder)),
+            trust_remote_code,
+        )
         export_checkpoint(checkpoint, out)
         return
-    dtype = None if format == "vloom" else torch.float32
-    model = model_from_checkpoint(checkpoint, dtype=dtype) if checkpoint else load_model(source, dtype=dtype)
+    options: dict[str, Any] = {
+        "dtype": None if format == "vloom" else torch.float32,
+        "trust_remote_code": trust_remote_code,
+    }
+    model = model_from_checkpoint(checkpoint, **options) if checkpoint else load_model(source, **options)
     processor, partial = VLOOMProcessor.for_model(model), files.begin_folder(out)
     try:
         if format == "vloom":

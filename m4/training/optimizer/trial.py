@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from m4.code import blamed, title_of
+from m4.code import blamed, own_name_of
 from m4.errors import UsageError
 from m4.training.config.settings import TrainSettings
 from m4.training.optimizer import optimizer_of
@@ -31,7 +31,7 @@ class OptimizerTraits:
 def try_optimizer(settings: TrainSettings, device: torch.device) -> OptimizerTraits:
     if settings.optimizer == "adamw" and not settings.optimizer_params:
         return OptimizerTraits(frozenset({"exp_avg", "exp_avg_sq"}), 8, can_be_sharded=True)
-    name = title_of(settings.optimizer)
+    name = own_name_of(settings.optimizer)
     # At a rate of zero, nothing would show.
     trial = _Trial(settings.model_copy(update={"connector_lr": 0.01}), device)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

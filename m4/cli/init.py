@@ -1,0 +1,29 @@
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from m4.errors import UsageError
+from m4.training.config.recipes import DEFAULT, recipe_names, recipe_text
+
+
+def init(
+    file: Annotated[Path, typer.Argument(help="The config to write.")] = Path("run.yaml"),
+    recipe: Annotated[str, typer.Option(help=f"One of {', '.join(recipe_names())}.")] = DEFAULT,
+    data: Annotated[str | None, typer.Option(help="What to train on. Default: the recipe's own data.")] = None,
+) -> None:
+    """Write a short config that trains as it is."""
+    text = recipe_text(recipe, data)
+    if file.exists():
+        raise UsageError(f"{file} exists. Name another file, or remove it.")
+    if data is not None:
+        from m4.data.readers import open_dataset
+        from m4.training.config.file import load_source
+
+        print(f"{data} is read as {open_dataset(*load_source(data)).format}.", file=sys.stderr)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, "utf-8")
+    print(file)
+    print(f"To train: vloom train {shlex.quote(str(file))}", file=sys.stderr)
