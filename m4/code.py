@@ -54,6 +54,10 @@ class Code(str):
     def own_name(self) -> str:
         return own_name_of(self)
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._target is not None
+
     def load(self, key: str, kind: type | None = None) -> Any:
         """The subclass of `kind`, or without one anything that can be called. Errors name the setting `key`."""
         if self._target is None:

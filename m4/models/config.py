@@ -81,9 +81,9 @@ class VLOOMConfig(PreTrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Any code that it names stays a name, until someone trusts it."""
-        result = super().from_dict(config_dict, **kwargs)
-        config = result[0] if isinstance(result, tuple) else result
-        config.update({key: str(code) for key in CODE_KEYS if (code := getattr(config, key)) and key not in kwargs})
+        names = {key: str(config_dict[key]) for key in CODE_KEYS if config_dict.get(key) and key not in kwargs}
+        result = super().from_dict(config_dict | dict.fromkeys(CODE_KEYS), **kwargs)
+        (result[0] if isinstance(result, tuple) else result).update(names)
         return result
 
     @classmethod
@@ -91,10 +91,10 @@ class VLOOMConfig(PreTrainedConfig):
         return cls.from_dict(json.loads(Path(json_file).read_bytes()))
 
     def to_dict(self) -> dict[str, Any]:
-        values = super().to_dict()
-        if self.own_code:
-            values["code_files"] = list(files_of(self.own_code))
-        return values | {key.removeprefix("model."): code.portable for key, code in self.own_code.items()}
+        """Nothing is imported here: code that has been loaded gets the name that it has in a saved folder."""
+        loaded = {key: code for key, code in self.own_code.items() if code.is_loaded}
+        names = {key.removeprefix("model."): code.portable for key, code in loaded.items()}
+        return super().to_dict() | names | ({"code_files": list(files_of(loaded))} if loaded else {})
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """With the files of any code of the user's that belongs to no package."""
