@@ -36,13 +36,8 @@ def exact_ranges() -> Iterator[None]:
         yield
 
 
-def gather_with_children(module: nn.Module) -> None:
-    """For a module that reads its children's weights without calling them."""
-    vars(module)["_z3_leaf"] = True
-
-
-def gathers_with_children(module: nn.Module) -> bool:
-    return vars(module).get("_z3_leaf", False)
+def is_whole_now(parameter: Any) -> bool:
+    return not hasattr(parameter, "ds_status") or parameter.ds_status.name == "AVAILABLE"
 
 
 def skip_shared_memory_op() -> None:
@@ -51,7 +46,8 @@ def skip_shared_memory_op() -> None:
 
 
 def link_optimizer_state(sharder: Any) -> None:
-    """Stages 1 and 2 map parameters to their state only after the first step, unless asked."""
+    """Stages 1 and 2 map parameters to their state once, when only the first group has stepped, unless asked."""
+    sharder._hp_optimizer_states_linked = False
     sharder._lazy_init_hp_params_optimizer_state()
 
 

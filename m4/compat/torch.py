@@ -1,6 +1,8 @@
 """torch 2.11 and later."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,3 +45,13 @@ def compile_for_any_length(function: Any) -> Any:
     # Or two sizes that happen to be equal in the first call are taken to be so in all, until one proves otherwise.
     _config.use_duck_shape = False
     return torch.compile(function, dynamic=True)
+
+
+@contextmanager
+def parameters_held_in(module: torch.nn.Module, kind: type) -> Iterator[None]:
+    """Inside, reading one of a module's parameters goes through a subclass of dict."""
+    plain, module._parameters = module._parameters, kind(module._parameters)
+    try:
+        yield
+    finally:
+        module._parameters = plain

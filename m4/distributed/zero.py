@@ -1,6 +1,6 @@
 """Building, reading and writing weights that ZeRO-3 may have sharded. All of it works on whole weights too."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import deepspeed as hf_deepspeed
 
-from m4.compat.deepspeed import exact_ranges, gathers_with_children, open_init, shard
+from m4.compat.deepspeed import exact_ranges, is_whole_now, open_init, shard
+from m4.compat.torch import parameters_held_in
 from m4.compat.transformers import zero3_hidden
 from m4.distributed import ranks
 from m4.errors import UsageError
+
+_READS_CHILDREN = "_vloom_reads_children"
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -130,34 +133,78 @@ def sharded_if_enabled(*adopted: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def paused() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """As `unsharded`, and gives a context in which the `zero.Init` around this one is in force again."""
+    init = open_init()
+
+    @contextmanager
+    def resumed() -> Iterator[None]:
+        with ExitStack() as stack:
+            if init is not None and not init.patched:
+                init.patch_init_and_builtins()
+                stack.callback(init.unpatch_init_and_builtins)
+                stack.enter_context(exact_ranges())
+            yield
+
+    with unsharded():
+        yield resumed
+
+
+@contextmanager
 def sharded_like(model: nn.Module, *new_modules: nn.Module) -> Iterator[None]:
     """On leaving, `new_modules` are sharded if `model` is."""
     sharded = has_shards(model)
     with unsharded():
         yield
     if sharded:
-        with sharded_if_enabled(*new_modules):
-            pass
+        shard_if_enabled(*new_modules)
+
+
+def shard_if_enabled(*modules: nn.Module) -> None:
+    with sharded_if_enabled(*modules):
+        pass
+
+
+def gather_with_children(module: nn.Module) -> None:
+    """Mark a module that may read its children's weights without calling them."""
+    vars(module)[_READS_CHILDREN] = True
+
+
+def declare_children(model: nn.Module) -> None:
+    """Tell DeepSpeed's engine of the marked modules. As leaves, those with frozen inputs would lose their gradients."""
+    import deepspeed
+
+    for module in (module for module in model.modules() if _READS_CHILDREN in vars(module)):
+        for parameter in (parameter for child in module.children() for parameter in child.parameters()):
+            deepspeed.zero.register_external_parameter(module, parameter)
 
 
 @contextmanager
 def runnable(model: nn.Module) -> Iterator[None]:
     """Let a sharded model run without gradients before DeepSpeed's engine has taken it over."""
-    open_gathers: list[ExitStack] = []
+    # The engine gives each module a ds_id along with hooks of its own.
+    if not has_shards(model) or hasattr(model, "ds_id"):
+        yield
+        return
+    calls: list[ExitStack] = []
+
+    def gather(parameters: Iterable[Any]) -> None:
+        """Until the innermost module's call ends."""
+        if calls:
+            calls[-1].enter_context(gathered([parameter for parameter in parameters if not is_whole_now(parameter)]))
+
+    class GatheredWhenRead(dict[str, Any]):
+        def __getitem__(self, name: str) -> Any:
+            gather([parameter := super().__getitem__(name)])
+            return parameter
 
     def enter(module: nn.Module, _: Any) -> None:
-        open_gathers.append(ExitStack())
-        open_gathers[-1].enter_context(gathered(module.parameters(recurse=gathers_with_children(module))))
+        calls.append(ExitStack())
+        gather(module.parameters(recurse=False))
 
-    def leave(*_: Any) -> None:
-        open_gathers.pop().close()
-
-    with ExitStack() as hooks:
-        # The engine gives each module a ds_id along with hooks of its own.
-        if has_shards(model) and not hasattr(model, "ds_id"):
-            leaves = filter(gathers_with_children, model.modules())
-            within = {inner for leaf in leaves for inner in leaf.modules() if inner is not leaf}
-            for module in (module for module in model.modules() if module not in within):
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(enter))
+            stack.enter_context(module.register_forward_hook(lambda *_: calls.pop().close(), always_call=True))
+            stack.enter_context(parameters_held_in(module, GatheredWhenRead))
         yield

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from m4.compat.deepspeed import gather_with_children
-from m4.compat.transformers import Model, is_initialized, local_torch_dtype, no_init_weights
+from m4.compat.transformers import Model, is_initialized
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.hub.models import push_saved
@@ -25,6 +24,7 @@ from m4.models.loading.own_code import class_for, name_architecture
 from m4.models.loading.pretrained_language import load_language_model
 from m4.models.loading.resolve import forget_backbones
 from m4.models.loading.saved import adopt_generation_config, fill, load_whole
+from m4.models.loading.skeleton import skeleton
 from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
 from m4.models.rereading import generate_by_rereading
@@ -108,12 +108,12 @@ class VLOOMPreTrainedModelBase(Model):
         if new_model:
             model = cls._compose(config, name, hub)
         elif is_resume:
-            model = cls._skeleton(config)
+            model = skeleton(cls, config)
             model._note_origin(saved)
         elif saved is None:
             raise UsageError("Name the folder or hub id of a saved model.")
         elif streamed:
-            model = cls._skeleton(config)
+            model = skeleton(cls, config)
             model._note_origin(saved)
             fill(model, imported_weights(saved, foreign) if foreign else WeightFiles.at(saved))
         else:
@@ -141,7 +141,7 @@ class VLOOMPreTrainedModelBase(Model):
         arguments.complete(config, hub, seq_len, dtype, from_saved=True)
         with initialization.seeded(seed, "vision_model"):
             encoder = vision.build_encoder(config.vision_config, config.dtype)
-        model = cls._skeleton(config, encoder)
+        model = skeleton(cls, config, encoder)
         model._initialize_all_but(set(), encoder, seed)
         adopt_generation_config(model, None)
         model.weights_are_ready()
@@ -253,23 +253,6 @@ class VLOOMPreTrainedModelBase(Model):
         """Called once a skeleton has its weights. Whoever fills one from `is_resume` calls it, on every rank."""
 
     @classmethod
-    def _skeleton(cls, config: PreTrainedConfig, encoder: nn.Module | None = None) -> Self:
-        """The modules, sharded under ZeRO-3, with whatever their memory held for weights."""
-        with torch.random.fork_rng(devices=[]):
-            if encoder is None:
-                encoder = vision.build_encoder(config.vision_config, config.dtype)
-            with local_torch_dtype(config.dtype), no_init_weights(), zero.sharded_if_enabled(encoder):
-                model = cls(config, vision_model=encoder)
-                if not hasattr(model, "all_tied_weights_keys"):
-                    model.post_init()
-        for module in model.modules():
-            if isinstance(module, nn.MultiheadAttention):
-                gather_with_children(module)
-        model.tie_weights()
-        model.apply_freezing()
-        return model
-
-    @classmethod
     def _compose(cls, config: PreTrainedConfig, name: str | None, hub: dict[str, Any]) -> Self:
         seed = initialization.draw_seed()
         name = getattr(config, "language_model_name", None) or name
@@ -277,7 +260,7 @@ class VLOOMPreTrainedModelBase(Model):
         files = source and WeightFiles.at(source)
         with initialization.seeded(seed, "vision_model"):
             encoder = vision.build_encoder(config.vision_config, config.dtype)
-            model = cls._skeleton(config, encoder)
+            model = skeleton(cls, config, encoder)
             if config.vision_model_name:
                 params = getattr(config, "vision_model_params", None)
                 context = copy_context()

@@ -46,7 +46,9 @@ def inherit_keywords(forward: Any, inherited: Any) -> None:
 
 def call(model: Any, inputs: dict[str, Any], wrapped: nn.Module | None = None) -> dict[str, Any]:
     """The model's output as a dict. `wrapped` is the model as an engine runs it."""
-    inputs = {"pixel_values": None, "use_cache": False} | inputs
+    ids = inputs["input_ids"]
+    positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    inputs = {"position_ids": positions, "pixel_values": None, "use_cache": False} | inputs
     if inputs["pixel_values"] is not None:
         inputs["pixel_values"] = inputs["pixel_values"].to(model.config.dtype)
     # In a hook, because engines rebuild an output and would lose what was added to it.

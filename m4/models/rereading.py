@@ -56,7 +56,6 @@ class _Rereader(PreTrainedModel, GenerationMixin):
         inputs = {
             "input_ids": input_ids,
             "attention_mask": torch.ones_like(input_ids),
-            "position_ids": torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids),
             "pixel_values": None if self.pictures is None else self.pictures.repeat(len(input_ids), 1, 1, 1),
             "logits_to_keep": 1,
         }

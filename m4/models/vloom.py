@@ -100,6 +100,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         """Find out by running it how many tokens a subclass, or a connector that was put in, makes of a picture."""
         size = self.config.image_settings["size"]
         if is_own(type(self)) or not (isinstance(self.connector, Connector) or self.config.connector):
+            if not isinstance(self.connector, Connector):
+                zero.gather_with_children(self.connector)
             with probing(self):
                 features = self.encode_images(torch.zeros(2, 3, size, size, device=self.device))
             count = checked_tokens(features, 2, self._picture_width, f"model.architecture: {type(self).__name__}")

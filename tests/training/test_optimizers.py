@@ -23,7 +23,7 @@ class Lion(torch.optim.Optimizer):
             for weight in group["params"]:
                 state = self.state[weight]
                 state["count"] = state.get("count", 0) + 1
-                state.setdefault("trace", torch.zeros_like(weight)).lerp_(weight.grad, 1 - group["decay"])
+                state["trace"] = state.get("trace", torch.zeros_like(weight)).lerp(weight.grad, 1 - group["decay"])
                 weight -= group["lr"] * (300 * state["trace"]).tanh() / state["count"] ** 0.2
 
 
@@ -139,6 +139,7 @@ def test_elementwise_optimisers_resume_between_one_process_and_every_engine(conf
         for engine in engines:
             cut_back(tmp_path / name, tmp_path / f"{name}-{engine}", 4)
             runs[f"{name}-{engine}"] = [*options, *ENGINES[engine]]
+    runs["lion-zero2-from-the-start"] = [*cases["lion"][0], *ENGINES["zero2"]]
     for run, lines in on_two_ranks(config, runs).items():
         name = run.partition("-")[0]
         assert_same_run(lines, expected[name], run)

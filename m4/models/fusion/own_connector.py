@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from m4.code import Code, blamed
-from m4.compat.deepspeed import gather_with_children
 from m4.compat.transformers import local_torch_dtype, mark_initialized
 from m4.distributed import zero
 from m4.errors import UsageError
@@ -29,9 +28,9 @@ def build_own_connector(config: VLOOMConfig, out_features: int) -> nn.Module:
     for module in connector.modules():
         mark_initialized(module)
     initialized_by(connector, construct)
-    gather_with_children(connector)
-    with zero.sharded_if_enabled(connector):
-        return connector
+    zero.gather_with_children(connector)
+    zero.shard_if_enabled(connector)
+    return connector
 
 
 def count_tokens(config: VLOOMConfig) -> int:

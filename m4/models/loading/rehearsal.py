@@ -4,19 +4,19 @@ The real model is built without initialising anything, and perhaps sharded, so a
 backbones on the meta device.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from functools import wraps
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, PreTrainedModel
+from transformers import PreTrainedModel
 
 from m4.errors import UsageError, some_of
 from m4.models import vision
+from m4.models.language.building import language_models_built_in
 from m4.models.loading import initialization
 from m4.models.parts import connector_names
 
@@ -63,20 +63,9 @@ def _unset(model: PreTrainedModel) -> set[str]:
 def _rehearsing(text_config: Any, seed: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_SEED.reset, _SEED.set(seed))
-        for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING):
-            if kind := mapping.get(type(text_config), None):
-                stack.enter_context(patch.object(kind, "__init__", _on_meta(kind.__init__)))
+        stack.enter_context(language_models_built_in(text_config, partial(torch.device, "meta")))
         # In this mode torch.empty gives NaNs, which show what nobody initialises.
         before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, before[0], warn_only=before[1])
         torch.use_deterministic_algorithms(True, warn_only=True)
         yield
-
-
-def _on_meta(constructor: Callable[..., None]) -> Callable[..., None]:
-    @wraps(constructor)
-    def construct(*args: Any, **kwargs: Any) -> None:
-        with torch.device("meta"):
-            constructor(*args, **kwargs)
-
-    return construct

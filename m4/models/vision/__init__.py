@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from m4.compat.deepspeed import gather_with_children
 from m4.compat.torch import BatchNorm
 from m4.compat.transformers import local_torch_dtype, mark_initialized
 from m4.distributed import zero
@@ -112,7 +111,7 @@ def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
         if isinstance(module, BatchNorm):
             module.to(dtype)
         if isinstance(module, nn.MultiheadAttention):
-            gather_with_children(module)
+            zero.gather_with_children(module)
         # Keeps the composed model's initialisation away.
         mark_initialized(module)
         vars(module)["_in_vloom_encoder"] = True

@@ -55,11 +55,14 @@ class ZeroEngine:
         sizes = buffer_sizes(zero.full_size(model.parameters()), zero.full_size(trainable(model).values()))
         config = deepcopy(config)
         config["zero_optimization"] = sizes | config["zero_optimization"]
+        if self.stage == 3:
+            zero.declare_children(model)
         self.engine, self.sharder, _, _ = deepspeed.initialize(
             model=model, optimizer=optimizer, config=config, dist_init_required=False
         )
         self.optimizer, self.device = self.sharder.optimizer, self.engine.device
         self._pieces = flat_pieces(self.sharder, self.stage)
+        self._is_linked = False
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -79,6 +82,7 @@ class ZeroEngine:
     def update(self, lr_factor: float) -> Tensor:
         set_rates(self.optimizer, lr_factor)
         self.engine.step()
+        self._is_linked = False
         norm = self.engine.get_global_grad_norm() if self.engine.was_step_applied() else torch.nan
         return send(torch.as_tensor(norm), self.engine.device)
 
@@ -93,6 +97,7 @@ class ZeroEngine:
     def read_state(self, parameter: nn.Parameter) -> dict[str, Any]:
         from deepspeed import utils
 
+        self._link()
         state = self.optimizer.state[self._pieces[self._group_of[parameter]][0]]
         return {
             key: utils.safe_get_full_optimizer_state(parameter, key) if key in self.elementwise else value
@@ -107,8 +112,7 @@ class ZeroEngine:
             for piece in self._pieces[index]:
                 empty = {key: torch.zeros_like(piece, dtype=state[key].dtype) for key in state if key not in scalars}
                 self.optimizer.state[piece] = placed(scalars, group, piece.device) | empty
-        if self.stage < 3 and state:
-            link_optimizer_state(self.sharder)
+        self._link()
         for parameter in self._group_of:
             for key, value in state_of(parameter).items():
                 if key in self.elementwise:
@@ -116,6 +120,12 @@ class ZeroEngine:
 
     def close(self) -> None:
         self.engine.destroy()
+
+    def _link(self) -> None:
+        """Again after every step, in which an optimiser may have replaced its tensors."""
+        if self.stage < 3 and not self._is_linked:
+            link_optimizer_state(self.sharder)
+        self._is_linked = True
 
     def _write(self, parameter: Any, value: Tensor, key: str | None) -> None:
         value = value.float()

@@ -1,0 +1,41 @@
+"""A model's modules, sharded under ZeRO-3, with whatever their memory held for weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from m4.compat.transformers import local_torch_dtype, no_init_weights
+from m4.distributed import zero
+from m4.models import vision
+from m4.models.language.building import language_classes, language_models_built_in
+
+
+def skeleton(model_class: Any, config: PreTrainedConfig, encoder: nn.Module | None = None) -> Any:
+    # A class that is imported inside zero.Init loses its decorators when that ends.
+    language_classes(config.get_text_config())
+    with torch.random.fork_rng(devices=[]):
+        if encoder is None:
+            encoder = vision.build_encoder(config.vision_config, config.dtype)
+        with local_torch_dtype(config.dtype), no_init_weights(), zero.sharded_if_enabled(encoder):
+            if getattr(config, "architecture", None):
+                # A user's constructor may touch its layers' weights, so they are sharded only when it is done.
+                with zero.paused() as sharding, language_models_built_in(config.text_config, sharding):
+                    model = _constructed(model_class, config, encoder)
+                zero.shard_if_enabled(model)
+            else:
+                model = _constructed(model_class, config, encoder)
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            zero.gather_with_children(module)
+    model.tie_weights()
+    model.apply_freezing()
+    return model
+
+
+def _constructed(model_class: Any, config: PreTrainedConfig, encoder: nn.Module) -> Any:
+    model = model_class(config, vision_model=encoder)
+    if not hasattr(model, "all_tied_weights_keys"):
+        model.post_init()
+    return model
