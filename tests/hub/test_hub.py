@@ -12,8 +12,10 @@ from torch.testing import assert_close
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from m4.training.callbacks import pusher
+from m4.training.config.file import load_run
+from m4.training.preview import Preview
 from tests.hub.stand_in import TOKEN
-from tests.runs import column, metrics, train, vloom
+from tests.runs import column, metrics, train, vloom, write_jsonl
 from tests.tiny import picture, prompt
 
 
@@ -150,3 +152,71 @@ def test_no_token_no_repository_and_no_revision_are_one_line_each(
     assert "refused your token" in complaint("push", backbones.language(), "me/lm")
     monkeypatch.delenv("HF_TOKEN")
     assert "no token" in complaint("push", backbones.language(), "me/lm")
+
+
+def test_generate_takes_a_pushed_run(hub, config, tmp_path, capsys):
+    train(config, tmp_path / "run", "train.steps=2")
+    assert vloom("push", tmp_path / "run", "me/run") == 0
+    capsys.readouterr()
+    answers = []
+    for source in ("me/run", tmp_path / "run/final"):
+        assert vloom("generate", source, "--prompt", "A photo", "--max-new-tokens", 5) == 0
+        answers.append(capsys.readouterr().out)
+    assert answers[0] == answers[1] != "\n"
+
+
+def test_own_code_travels_with_a_run_and_runs_only_when_it_is_trusted(hub, config, tmp_path, capsys):
+    source = tmp_path / "mine.py"
+    source.write_text(
+        "import m4, torch\nclass Bridge(torch.nn.Linear): ...\nclass Watch(m4.Callback): ...\n"
+        "def turn(image, chance): return image.rotate(chance.uniform(0, 90))\n"
+    )
+    own = f"model.connector={source}:Bridge", f"train.callbacks=[{source}:Watch]", f"data.augment={source}:turn"
+    expected = train(config, tmp_path / "unbroken", *own)
+    train(config, tmp_path / "run", *own, "train.max_minutes=1e-9")
+    assert vloom("push", tmp_path / "run", "me/run") == vloom("push", tmp_path / "unbroken/final", "me/model") == 0
+    source.unlink()
+
+    assert vloom("pull", "me/run", tmp_path / "pulled") == 0
+    pulled, asking = tmp_path / "pulled/config.yaml", ["--prompt", "A", "--max-new-tokens", 1]
+    commands = [
+        ["plan", pulled],
+        ["data", "show", pulled, "--out", tmp_path / "rows.html"],
+        ["submit", pulled, "--dry-run"],
+        ["generate", "me/run", *asking],
+        ["generate", "me/model", *asking],
+        ["train", pulled, "train.max_minutes=null", "train.keep_checkpoints=1"],
+    ]
+    for command in commands:
+        capsys.readouterr()
+        assert vloom(*command) == 1 and "--trust-remote-code" in capsys.readouterr().err, command
+        assert vloom(*command, "--trust-remote-code") == 0, command
+    assert column(metrics(tmp_path / "pulled")) == column(expected)
+    assert "--trust-remote-code" in next((tmp_path / "pulled/slurm").glob("*.sbatch")).read_text()
+    assert vloom("pull", "me/run", tmp_path / "trusted", "--trust-remote-code") == 0
+    assert vloom("plan", tmp_path / "trusted/config.yaml") == 0
+    assert "trust_remote_code=True" in hub.repos["me/model"].files()["README.md"].decode()
+
+
+@pytest.mark.parametrize("format", ["vloom", "idefics", "idefics3"])
+def test_the_card_of_a_chat_model_asks_as_training_did(hub, backbones, config, tmp_path, monkeypatch, format):
+    monkeypatch.chdir(tmp_path)
+    picture(0).save("picture.jpg")
+    chat = {"image": "picture.jpg", "question": "Describe this picture.", "answer": "Noise."}
+    options = [f"data.train={write_jsonl(tmp_path / 'chat.jsonl', [chat])}", "data.seq_len=128", "train.steps=1"]
+    options += {
+        "vloom": [],
+        "idefics": [f"model.vision_model_name={backbones.vision('clip')}", "model.cross_layer_interval=1"],
+        "idefics3": [
+            f"model.vision_model_name={backbones.vision('siglip')}",
+            *("model.fusion=inline", "model.image_markup=idefics3", "model.pixel_shuffle_factor=2"),
+        ],
+    }[format]
+    train(config, tmp_path / "run", *options)
+    assert vloom("export", tmp_path / "run", "out", "--format", format) == vloom("push", "out", "me/model") == 0
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", hub.repos["me/model"].files()["README.md"].decode(), re.DOTALL)[1], names)
+    first, decode = Preview(load_run(config, options)).rows(1)[0].segments[0], names["processor"].decode
+    trained = decode(first.ids[: first.learned.argmax()]).rstrip()
+    # Idefics' processor strips the spaces around a picture.
+    assert decode(names["batch"]["input_ids"][0]) == (trained.replace(" <", "<") if format == "idefics" else trained)

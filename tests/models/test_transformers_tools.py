@@ -5,6 +5,9 @@ import torch
 import transformers as hf
 
 from m4 import VLOOMConfig, VLOOMForCausalLM, VLOOMProcessor
+from m4.data.document import Document, Picture, Text, Turn
+from m4.data.encoding import DocumentEncoder
+from m4.data.settings import EncodingSettings
 from tests.tiny import FUSIONS, picture, prompt
 
 
@@ -71,3 +74,42 @@ def test_under_trainer_accumulation_equals_one_large_batch(backbones, tmp_path):
     whole = losses(4, 1)
     assert whole[-1] < whole[0]
     assert losses(1, 4) == pytest.approx(whole, abs=1e-3)
+
+
+def test_compute_metrics_gets_logits(backbones, tmp_path):
+    model, processor = backbones.compose()
+    batch, seen = prompt(processor, "<image>A photo"), []
+    row = dict(batch) | {"labels": batch["input_ids"]}
+    arguments = hf.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, remove_unused_columns=False)
+    trainer = hf.Trainer(model, arguments, lambda rows: row, compute_metrics=lambda found: seen.append(found) or {})
+    loss = trainer.evaluate([{}])["eval_loss"]
+    torch.testing.assert_close(torch.from_numpy(seen[0].predictions), model(**batch).logits)
+    assert loss == pytest.approx(model(**row).loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"fusion": "inline", "image_markup": "llava"},
+        {"fusion": "inline", "max_tiles_per_side": 2},
+        {"chat_template": "{% for m in messages %}{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"},
+    ],
+)
+def test_the_assistant_mask_is_what_training_learns(backbones, settings):
+    _, processor = backbones.compose(**settings)
+    first, second = picture(0), picture(1, (40, 9))
+    asked = [{"type": "image", "image": first}, {"type": "image", "image": second}, {"type": "text", "text": "What?"}]
+    turns = [("user", asked), ("assistant", "A red circle"), ("user", "And?"), ("assistant", "the cross")]
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": said}] if isinstance(said, str) else said}
+        for role, said in turns
+    ]
+    parts = [Turn("user"), Picture(first), Picture(second), Text("What?", False)]
+    parts += [part for role, said in turns[1:] for part in (Turn(role), Text(said, role == "assistant"))]
+    expected = DocumentEncoder(processor, EncodingSettings()).whole(Document(tuple(parts)))
+    options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True, "return_tensors": "pt"}
+    batch = processor.apply_chat_template([messages, messages[:2]], **options, padding=True)
+    assert batch["input_ids"][0].tolist() == expected.ids.tolist()
+    assert batch["assistant_masks"][0].tolist() == expected.learned.tolist()
+    assert processor.decode(batch["input_ids"][1][batch["assistant_masks"][1].bool()]).strip() == "A red circle</s>"
