@@ -8,7 +8,8 @@ from pydantic_core import to_jsonable_python
 from m4.data.settings import DataSettings, SourceSettings
 from m4.training.cluster.slurm import job_script
 from m4.training.config.file import load_run
-from m4.training.config.settings import HubSettings, LoraSettings, RunModelSettings, SlurmSettings, TrainSettings
+from m4.training.config.settings import HubSettings, LoraSettings, RunModelSettings, SlurmSettings
+from m4.training.config.train import TrainSettings
 
 ROOT = Path(__file__).parent.parent
 INTRODUCTION = """\

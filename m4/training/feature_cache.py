@@ -22,7 +22,7 @@ from m4.models import vision
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.pixels import ImageProcessor
 from m4.training.callbacks import Callback
-from m4.training.config.settings import TrainSettings
+from m4.training.config.train import TrainSettings
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

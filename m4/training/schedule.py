@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from m4.data.epochs import Epochs
 from m4.training.checkpoints.checkpoint import Progress
-from m4.training.config.settings import TrainSettings
+from m4.training.config.train import TrainSettings
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models.parts import PARTS
-from m4.training.config.settings import TrainSettings
+from m4.training.config.train import TrainSettings
 from m4.training.families import Family
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.training.config.file import load_run
-from m4.training.config.settings import TrainSettings
+from m4.training.config.train import TrainSettings
 from m4.training.preview import Preview
 from m4.training.schedule import lr_factor
 from tests.runs import ROOT, column, train, vloom, write_config, write_jsonl, write_pairs

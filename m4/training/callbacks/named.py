@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from m4.code import blamed
 from m4.errors import UsageError
 from m4.training.callbacks import Callback
-from m4.training.config.settings import TrainSettings
+from m4.training.config.train import TrainSettings
 
 
 def users_callbacks(settings: TrainSettings, given: Sequence[Callback]) -> list[Callback]:

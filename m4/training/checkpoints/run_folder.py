@@ -24,7 +24,8 @@ from m4.models.config import CODE_KEYS
 from m4.models.settings import ModelSettings
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from m4.training.config.file import dump_run
-from m4.training.config.settings import RunSettings, TrainSettings
+from m4.training.config.settings import RunSettings
+from m4.training.config.train import TrainSettings
 from m4.training.logs import METRICS_FILE
 
 logger = logging.getLogger(__name__)

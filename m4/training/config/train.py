@@ -1,0 +1,205 @@
+"""The `train:` section of a run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    WithJsonSchema,
+    model_validator,
+)
+
+from m4.code import Code, NamedCode
+from m4.errors import suggestion
+from m4.models.settings import JsonParams, Location
+from m4.schema import Settings
+
+_OPTIMIZERS = ("adamw", "adamw_8bit", "muon")
+_TASK_METRICS = {
+    "caption": ("cider", "bleu", "exact_match"),
+    "vqa": ("vqa_accuracy", "anls"),
+    "classify": ("accuracy",),
+}
+
+
+def _optimizer(value: Any) -> str:
+    if isinstance(value, str) and ":" not in value:
+        if value not in _OPTIMIZERS:
+            raise ValueError(
+                f"{value!r} is not one of {', '.join(_OPTIMIZERS)}, nor a class named as in torch.optim:SGD."
+                + suggestion(value, _OPTIMIZERS)
+            )
+        return value
+    return Code.of(value)
+
+
+class CallbackSettings(Settings):
+    kind: NamedCode = Field(alias="class")
+    params: JsonParams = {}
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) == 1 and not value.keys() & {"class", "params"}:
+            ((kind, params),) = value.items()
+            return {"class": kind, "params": params or {}}
+        if not isinstance(value, str | type | dict):
+            raise ValueError("Name a class here. Pass an object as m4.train(config, callbacks=[...]).")
+        return value if isinstance(value, dict) else {"class": value}
+
+
+class TrainSettings(Settings):
+    output_dir: Location
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    steps: PositiveInt | None = None
+    """Optimiser steps in all. Set this or `epochs`; an override of one replaces the other."""
+    epochs: PositiveInt | None = None
+    """Train on every record of every source exactly so many times."""
+    global_batch_size: PositiveInt = 8
+    """Rows in a step, over all ranks."""
+    micro_batch_size: PositiveInt = 1
+    """Rows that a rank runs at once. It changes speed and memory, not the result."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the data order and any dropout."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 on a GPU that has it, else fp32. Trained weights always have an fp32 copy."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass."""
+
+    attn_implementation: str | None = None
+    """Of the language model, as in `flash_attention_2` or `flex_attention`. Default: attention by document."""
+    compile: bool = False
+    """Run the decoder layers and the cross-attention blocks through `torch.compile`. Not under ZeRO-3."""
+    feature_cache: Location | None = None
+    """A folder in which to keep a frozen encoder's outputs, for later epochs and runs."""
+    feature_cache_gb: PositiveFloat = 50
+    """The most that it may hold."""
+    profile_steps: list[PositiveInt] = []
+    """Steps to profile into `profile/`."""
+
+    optimizer: Annotated[str, PlainValidator(_optimizer), WithJsonSchema({"type": "string"})] = "adamw"
+    """`adamw`, `adamw_8bit`, `muon`, or a `torch.optim.Optimizer` class."""
+    optimizer_params: JsonParams = {}
+    """Keywords of its constructor, as in `{momentum: 0.9}`."""
+    lr: NonNegativeFloat = 1e-4
+    """Peak learning rate of every part that has none of its own."""
+    connector_lr: NonNegativeFloat | None = None
+    """For the resampler, the projector and the cross-attention blocks."""
+    added_tokens_lr: NonNegativeFloat | None = None
+    """For the added rows of the embedding and the head."""
+    vision_lr: NonNegativeFloat | None = None
+    """For the encoder, if it is not frozen."""
+    language_lr: NonNegativeFloat | None = None
+    """For the language model, if it is not frozen."""
+    lm_head_lr: NonNegativeFloat | None = None
+    """For an untied head, if it is not frozen. Default: `language_lr`."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up. Default: 5% of them, 2,000 at most."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    """The last step's rate as a share of the peak."""
+    weight_decay: NonNegativeFloat = 0.01
+    """On matrices only."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of the gradient's running mean, in the built-in optimisers and in subclasses of torch's Adam."""
+    adam_beta2: float = Field(0.95, ge=0, lt=1)
+    """Decay of its running square."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to the root of that square."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 is no clipping."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log of the softmax's denominator. IDEFICS used 1e-3."""
+
+    validate_every: PositiveInt | None = None
+    """Steps between validations. Default: `save_every`. The last step always has one."""
+    validation_samples: NonNegativeInt = 4
+    """Pictures that are captioned at each validation, for the report."""
+    validation_task: Literal["caption", "vqa", "classify"] | None = None
+    """A task of `vloom eval` to score at each validation, as `val_cider`, `val_accuracy` and so on."""
+    validation_task_samples: PositiveInt = 100
+    """How many samples of each validation source it scores, at most."""
+    keep_best: str | None = None
+    """Keep in `best/` the model with the best value of this metric at a validation, as in `val_loss`. Lower is better
+    for a name with `loss`, `error` or `perplexity` in it, and else higher; add `:min` or `:max` to say so yourself."""
+    patience: PositiveInt | None = None
+    """Finish after so many validations without a gain in `keep_best`, or without that in `val_loss`."""
+    callbacks: list[CallbackSettings] = []
+    """Subclasses of `m4.Callback`, each as its name or as `{class: NAME, params: {...}}`."""
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go."""
+    tracker_project: str = "vloom"
+    """The project on Weights & Biases."""
+    save_every: NonNegativeInt = 1000
+    """Steps between checkpoints. The last step, and a stop, always have one."""
+    keep_checkpoints: PositiveInt = 3
+    """Older ones are deleted."""
+    resume_from_step: PositiveInt | None = None
+    """Go back to this checkpoint, once. Later ones are set aside in `abandoned/`."""
+    skip_batches: list[tuple[PositiveInt, PositiveInt]] = []
+    """Ranges `[first, last]` of global batches not to train on, as `batch` in the metrics numbers them."""
+    max_nonfinite_steps: NonNegativeInt = 3
+    """A step with a non-finite loss or gradient changes nothing. More than this many in a row end the run."""
+    max_minutes: PositiveFloat | None = None
+    """Save and exit when this launch has run so long."""
+    timeout_minutes: PositiveFloat = 30
+    """How long a rank waits for the others before it ends the job."""
+
+    zero_stage: Literal[0, 1, 2, 3] = 0
+    """0 is one device or DDP; 1 to 3 are DeepSpeed's ZeRO stages."""
+    offload_optimizer: bool = False
+    """Keep the optimiser's state in CPU memory. Needs a ZeRO stage."""
+    offload_parameters: bool = False
+    """Keep the weights in CPU memory. Needs stage 3."""
+    deepspeed: Location | dict[str, Any] | None = None
+    """A DeepSpeed JSON file, or its content, to lay over the derived config."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("Set one of train.steps and train.epochs.")
+        if "lr" in self.optimizer_params:
+            raise ValueError("The rate follows a schedule: set train.lr, not optimizer_params.lr.")
+        if not self.zero_stage and (self.offload_optimizer or self.deepspeed):
+            raise ValueError("offload_optimizer and deepspeed need zero_stage 1, 2 or 3.")
+        if self.offload_parameters and self.zero_stage != 3:
+            raise ValueError("offload_parameters needs zero_stage 3.")
+        if self.compile and self.zero_stage == 3:
+            raise ValueError("compile does not work with zero_stage 3.")
+        if any(first > last for first, last in self.skip_batches):
+            raise ValueError("Each range in skip_batches must be [first, last], with first no later than last.")
+        return self
+
+    def lr_of(self, part: str) -> float:
+        """The peak rate of `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
+        rates = getattr(self, f"{part}_lr"), self.language_lr if part == "lm_head" else None, self.lr
+        return next(rate for rate in rates if rate is not None)
+
+    @property
+    def watched_metric(self) -> str:
+        """What `keep_best` and `patience` go by."""
+        return (self.keep_best or "val_loss").removesuffix(":min").removesuffix(":max")
+
+    @property
+    def task_metrics(self) -> list[str]:
+        return [f"val_{name}" for name in _TASK_METRICS[self.validation_task]] if self.validation_task else []
+
+    def accumulation(self, world_size: int) -> int:
+        """Micro-batches in a step. Every rank runs as many as the busiest."""
+        return -(-self.global_batch_size // (world_size * self.micro_batch_size))
+
+    def micro_batches(self, rank: int, world_size: int, *, fixed: bool) -> list[list[int]]:
+        """The rows in each of a rank's. If `fixed`, the same rows go together on any number of ranks."""
+        rows, size = list(range(self.global_batch_size)), self.micro_batch_size
+        numbers = range(self.accumulation(world_size))
+        if fixed:
+            return [rows[(number * world_size + rank) * size :][:size] for number in numbers]
+        return [rows[rank::world_size][number * size :][:size] for number in numbers]
