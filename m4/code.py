@@ -1,5 +1,6 @@
 """A user's own class or function, named as `package.module:name` or `path/to/file.py:name`."""
 
+import ast
 import hashlib
 import importlib
 import os
@@ -8,10 +9,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, reduce
-from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Self
+from unittest.mock import patch
 from weakref import WeakValueDictionary
 
 from pydantic import PlainValidator, WithJsonSchema
@@ -19,7 +20,7 @@ from pydantic import PlainValidator, WithJsonSchema
 from m4.errors import UsageError, first_line
 
 # The classes that this process has met, by their portable names and the content of their files.
-_KNOWN: WeakValueDictionary[tuple[str, bytes | None], Any] = WeakValueDictionary()
+_KNOWN: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()
 
 
 class Code(str):
@@ -63,13 +64,13 @@ class Code(str):
         if self._target is None:
             place, _, name = self.rpartition(":")
             with blamed(key, f"cannot import {self}"):
-                self._target = (_KNOWN.get((self, None)) if "<" in name else None) or _imported(place, name)
+                self._target = (_KNOWN.get((self, _digest({}))) if "<" in name else None) or _imported(place, name)
         if kind and not (isinstance(self._target, type) and issubclass(self._target, kind)):
             raise UsageError(f"{key}: {self} is not a subclass of {kind.__name__}.")
         if not callable(self._target):
             raise UsageError(f"{key}: {self} is a {type(self._target).__name__}, not a function.")
         if isinstance(self._target, type):
-            _KNOWN[self.portable, next(iter(self.files.values()), None)] = self._target
+            _KNOWN[self.portable, _digest(self.files)] = self._target
         return self._target
 
     @cached_property
@@ -79,11 +80,7 @@ class Code(str):
         file = Path(place).expanduser() if place.endswith(".py") else _lone_file(sys.modules.get(place))
         if file is None or (not place.endswith(".py") and not _has_name(self._target)):
             return {}
-        finder = ModuleFinder(path=[str(file.parent)])
-        finder.run_script(str(file))
-        found: list[Any] = list(finder.modules.values())
-        beside = [Path(module.__file__) for module in found if module.__file__ and module.__file__.endswith(".py")]
-        return {path.name: path.read_bytes() for path in (file, *beside) if path.parent == file.parent}
+        return _sources(file)
 
     @property
     def portable(self) -> str:
@@ -153,22 +150,40 @@ def _lone_file(module: ModuleType | None) -> Path | None:
     return Path(file) if file.endswith(".py") and Path(file).is_file() else None
 
 
+def _sources(file: Path) -> dict[str, bytes]:
+    """A file, and then those beside it that it imports, however indirectly."""
+    found, waiting = {}, [file]
+    while waiting:
+        path = waiting.pop()
+        found[path.name] = path.read_bytes()
+        for node in ast.walk(ast.parse(found[path.name], path)):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            modules += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+            beside = (path.with_name(f"{module}.py") for module in modules)
+            waiting += [other for other in beside if other.name not in found and other.is_file()]
+    return found
+
+
+def _digest(sources: dict[str, bytes]) -> str:
+    return hashlib.sha256(repr(sources).encode()).hexdigest()
+
+
 def _imported(place: str, name: str) -> Any:
     if not place.endswith(".py"):
-        with _searching(Path.cwd()):
+        with _searching([*sys.path, str(Path.cwd())]):
             return reduce(getattr, name.split("."), importlib.import_module(place))
     file = Path(place).expanduser().absolute()
-    source = file.read_bytes()
-    if known := _KNOWN.get((f"{file.name}:{name}", source)):
+    sources = _sources(file)
+    if known := _KNOWN.get((f"{file.name}:{name}", _digest(sources))):
         return known
     # Named by its content too, so that a notebook gets an edited file anew.
-    module_name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file) + source).hexdigest()[:8]}"
+    module_name = f"{file.stem.replace('.', '_')}_{_digest(sources | {'': bytes(file)})[:8]}"
     if module_name not in sys.modules:
         module = sys.modules[module_name] = ModuleType(module_name)
         module.__file__ = str(file)
         try:
-            with _searching(file.parent):
-                exec(compile(source, file, "exec"), vars(module))
+            with _searching([str(file.parent), *sys.path, str(Path.cwd())]), _neighbours_read_anew(list(sources)[1:]):
+                exec(compile(sources[file.name], file, "exec"), vars(module))
         except BaseException:
             del sys.modules[module_name]
             raise
@@ -176,14 +191,18 @@ def _imported(place: str, name: str) -> Any:
 
 
 @contextmanager
-def _searching(folder: Path) -> Iterator[None]:
-    """Imports look here too, and leave no bytecode in what may be a model's folder."""
-    before = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    sys.path.append(str(folder))
+def _searching(folders: list[str]) -> Iterator[None]:
+    """Imports look in these, and leave no bytecode in what may be a model's folder."""
     importlib.invalidate_caches()
+    with patch.object(sys, "path", folders), patch.object(sys, "dont_write_bytecode", True):
+        yield
+
+
+@contextmanager
+def _neighbours_read_anew(files: list[str]) -> Iterator[None]:
+    """Two models may each have a `utils.py`. The program keeps the one that it had."""
+    earlier = {name: sys.modules.pop(name) for name in (Path(file).stem for file in files) if name in sys.modules}
     try:
         yield
     finally:
-        sys.dont_write_bytecode = before
-        del sys.path[-1 - sys.path[::-1].index(str(folder))]
+        sys.modules.update(earlier)

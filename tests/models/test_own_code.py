@@ -179,8 +179,10 @@ def test_a_subclass_may_add_weights_to_a_saved_model_and_they_are_named(backbone
         own_parts.AddsALoss.from_pretrained(tmp_path, **way)
 
 
-def test_an_edited_file_is_read_again(backbones, tmp_path):
+def test_an_edited_file_is_read_again_and_a_folder_is_not_taken_for_a_module(backbones, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "mine.py").write_text("import torch, my_value\nclass Mine(torch.nn.Linear): value = my_value.VALUE\n")
     for value in (1, 2):
-        (tmp_path / "mine.py").write_text(f"import torch\nclass Mine(torch.nn.Linear):\n    value = {value}\n")
+        (tmp_path / "my_value.py").write_text(f"VALUE = {value}\n")
         config = VLOOMConfig(vision_model_name=backbones.vision(), connector=f"{tmp_path}/mine.py:Mine", **CONNECTOR)
         assert VLOOMForCausalLM.from_pretrained_models(backbones.language(), config=config).connector.value == value
