@@ -9,6 +9,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from torch.testing import assert_close
 
+import m4
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from m4.training.callbacks import pusher
@@ -163,6 +164,11 @@ def test_generate_takes_a_pushed_run(hub, config, tmp_path, capsys):
         assert vloom("generate", source, "--prompt", "A photo", "--max-new-tokens", 5) == 0
         answers.append(capsys.readouterr().out)
     assert answers[0] == answers[1] != "\n"
+
+    earlier = m4.load(tmp_path / "run")[0].state_dict()
+    train(config, tmp_path / "run", "train.steps=3")
+    assert vloom("push", tmp_path / "run", "me/run") == 0
+    assert_close(m4.load("me/run", revision="step-2")[0].state_dict(), earlier, rtol=0, atol=0)
 
 
 def test_own_code_travels_with_a_run_and_runs_only_when_it_is_trusted(hub, config, tmp_path, capsys):

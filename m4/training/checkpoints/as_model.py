@@ -15,7 +15,7 @@ from m4.hub.client import talking_about
 from m4.hub.models import TRAINING_FILE, is_hub_id, public_name
 from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.loading.saved import fill
-from m4.models.loading.sources import Source
+from m4.models.loading.sources import Source, take_hub_options
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE, WeightFiles
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
@@ -27,9 +27,9 @@ from m4.training.logs import METRICS_FILE, read_lines
 CONFIG_FILE = "config.json"
 
 
-def find_checkpoint(source: str | Path) -> Checkpoint | None:
+def find_checkpoint(source: str | Path, **hub_options: Any) -> Checkpoint | None:
     """The checkpoint that a path names, or the latest of a run, here or on the hub. None for anything else."""
-    path = _fetched_if_a_run(source)
+    path = _fetched_if_a_run(source, **hub_options)
     if (path / "checkpoints").is_dir():
         return newest_checkpoint(path)
     return Checkpoint.open(path) if (path / STATE_FILE).is_file() else None
@@ -43,13 +43,14 @@ def description_of(source: str) -> str | Path:
     return path / "frozen" if (path / "checkpoints").is_dir() else source
 
 
-def _fetched_if_a_run(source: str | Path) -> Path:
+def _fetched_if_a_run(source: str | Path, **hub_options: Any) -> Path:
     """A pushed run that has not finished holds no model yet, and is read from the hub's cache."""
-    name, remote = str(source), Source(str(source))
+    name, remote = str(source), Source(str(source), hub_options)
     if is_hub_id(name) and not remote.file(CONFIG_FILE) and (manifest := remote.file(f"frozen/{MANIFEST}")):
         with talking_about(name):
             # The cache names a snapshot's folder after its commit.
-            return Path(snapshot_download(name, revision=manifest.parent.parent.name))
+            access = {key: hub_options[key] for key in ("cache_dir", "token", "local_files_only") if key in hub_options}
+            return Path(snapshot_download(name, revision=manifest.parent.parent.name, **access))
     return Path(source)
 
 
@@ -62,7 +63,7 @@ def model_from_checkpoint(checkpoint: Checkpoint, merge_adapters: bool = True, *
 
 def load_model(source: str | Path, **options: Any) -> VLOOMForCausalLM:
     """From a hub id, a saved model, a checkpoint or a run's folder."""
-    checkpoint = find_checkpoint(source)
+    checkpoint = find_checkpoint(source, **take_hub_options(dict(options)))
     return (
         model_from_checkpoint(checkpoint, **options)
         if checkpoint
@@ -87,7 +88,9 @@ def load_for_inference(
     changes = {} if max_tiles is None else {"max_tiles_per_side": max_tiles}
     options = {"dtype": None if on_gpu else torch.float32, "trust_remote_code": trust_remote_code} | changes | options
     model = load_model(source, **options)
-    return model.to("cuda" if on_gpu else "cpu"), VLOOMProcessor.for_model(model)
+    if "device_map" not in options:
+        model.to("cuda" if on_gpu else "cpu")
+    return model, VLOOMProcessor.for_model(model)
 
 
 def export_checkpoint(checkpoint: Checkpoint, out: Path, weights: WeightFiles | None = None) -> None:
