@@ -20,9 +20,7 @@ def process_restored() -> Iterator[None]:
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        # Only this rank's GPU: asking for the others' generators would open a context on each.
-        gpus = [int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()] if torch.cuda.is_available() else []
-        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        stack.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count())))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
