@@ -17,15 +17,19 @@ every_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.n
 
 @every_run
 def test_a_saved_model_gives_the_logits_that_it_gave(run):
-    model, processor = VLOOMForCausalLM.from_pretrained(run / "final"), VLOOMProcessor.from_pretrained(run / "final")
+    model = VLOOMForCausalLM.from_pretrained(run / "final", trust_remote_code=True)
+    processor = VLOOMProcessor.from_pretrained(run / "final")
     expected = torch.tensor(json.loads((run / "logits.json").read_text()))
     torch.testing.assert_close(model(**prompt(processor, "<image>A")).logits[0, -1, :16], expected, atol=1e-3, rtol=0)
 
 
 @every_run
-def test_a_saved_run_resumes_from_its_own_config_with_the_losses_that_it_had(run, tmp_path, capsys):
+def test_a_saved_run_resumes_from_its_own_config_with_the_losses_that_it_had(run, tmp_path, capsys, monkeypatch):
+    # Where the paths in its config start.
+    monkeypatch.chdir(ROOT)
     cut_back(run, tmp_path / "run", 2)
     lines = train(shutil.copy(run / "config.yaml", tmp_path), tmp_path / "run")
     assert "Resuming from step 2" in capsys.readouterr().err
     assert column(lines, "tokens") == column(metrics(run), "tokens")
+    assert column(lines, "lr") == pytest.approx(column(metrics(run), "lr"))
     assert column(lines) == pytest.approx(column(metrics(run)), abs=1e-3)
