@@ -18,7 +18,8 @@ INTRODUCTION = """\
 <!-- Written by docs/generate.py from the settings classes. Change those, and run `make docs`. -->
 
 A run is one YAML file with the sections below. Arguments of the form `train.lr=3e-4` or `data.train.0.weight=2`
-override it. Relative paths start from the working directory. The keys of `model`, but for `pretrained` and
+override it. Relative paths start from the working directory. Code is named as `package.module:name` or
+`path/to/file.py:name`; see [training your own ideas](extending.md). The keys of `model`, but for `pretrained` and
 `lora`, are also the keywords of `VLOOMConfig` and `from_pretrained_models`.
 """
 SECTIONS = {
