@@ -141,6 +141,8 @@ def install():
         "current_device": 0,
         "max_memory_allocated": 0,
         "set_device": None,
+        "get_rng_state": None,
+        "set_rng_state": None,
         "_lazy_init": None,
         "current_stream": stream,
         "Stream": stream,

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -45,6 +47,11 @@ def skip_shared_memory_op() -> None:
     sys.modules["deepspeed"].ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def time_groups_out(timeout: timedelta) -> None:
+    """The process groups that it makes would keep torch's default."""
+    sys.modules["deepspeed.comm.comm"].cdb.new_group = partial(torch.distributed.new_group, timeout=timeout)
+
+
 def link_optimizer_state(sharder: Any) -> None:
     """Stages 1 and 2 map parameters to their state once, when only the first group has stepped, unless asked."""
     sharder._hp_optimizer_states_linked = False
@@ -54,7 +61,9 @@ def link_optimizer_state(sharder: Any) -> None:
 def flat_pieces(sharder: Any, stage: int) -> list[list[torch.Tensor]]:
     """For each of the optimiser's groups, the fp32 tensors that it steps in place of the parameters."""
     if stage < 3:
-        return [[piece] for piece in sharder.single_partition_of_fp32_groups]
+        # In bf16, stage 1 is another class.
+        flat = getattr(sharder, "single_partition_of_fp32_groups", None) or sharder.fp32_groups_flat_partition
+        return [[piece] for piece in flat]
     pieces: list[list[torch.Tensor]] = [[] for _ in sharder.optimizer.param_groups]
     for index, piece in enumerate(sharder.fp32_partitioned_groups_flat):
         pieces[sharder.sub_group_to_group_id[index]].append(piece)

@@ -172,6 +172,8 @@ def gather_with_children(module: nn.Module) -> None:
 
 def declare_children(model: nn.Module) -> None:
     """Tell DeepSpeed's engine of the marked modules. As leaves, those with frozen inputs would lose their gradients."""
+    if not has_shards(model):
+        return
     import deepspeed
 
     for module in (module for module in model.modules() if _READS_CHILDREN in vars(module)):

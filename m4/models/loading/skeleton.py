@@ -29,6 +29,7 @@ def skeleton(model_class: Any, config: PreTrainedConfig, encoder: nn.Module | No
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             zero.gather_with_children(module)
+    zero.declare_children(model)
     model.tie_weights()
     model.apply_freezing()
     return model
