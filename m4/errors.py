@@ -1,13 +1,28 @@
-"""The error for mistakes that the user can mend."""
+"""The errors for mistakes that the user can mend, and for faults that may pass."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
+_PASSING = {errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.EAGAIN, errno.ENOMEM}
+_PASSING |= {errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+
 
 class UsageError(ValueError):
     """Its message names the cause and the fix; the command prints it without a traceback."""
+
+
+class Outage(UsageError):
+    """Storage or the network has failed, and the same work may succeed later."""
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it says that something is out of reach, rather than missing or wrong."""
+    if isinstance(error, Outage | ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, OSError) and error.errno in _PASSING
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

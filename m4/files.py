@@ -2,13 +2,34 @@
 
 import hashlib
 import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import SafetensorError
+
+from m4.errors import Outage, UsageError, first_line, is_passing
 
 
 def partial_path(path: Path) -> Path:
     """Where `path` is built before it gets its name."""
     return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn a failure to write into one line."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        # safetensors passes the system's error on as text.
+        number = re.search(r"os error (\d+)", str(error))
+        cause = OSError(int(number[1]), os.strerror(int(number[1]))) if number else error
+        reason = getattr(cause, "strerror", None) or first_line(cause)
+        kind = Outage if is_passing(cause) else UsageError
+        raise kind(f"Cannot write {path}: {reason}. What was saved before is intact.") from error
 
 
 def flush(path: Path) -> None:
@@ -22,30 +43,18 @@ def flush(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     partial = partial_path(path)
-    partial.write_text(text, "utf-8")
-    flush(partial)
-    partial.replace(path)
+    with writing_to(path):
+        partial.write_text(text, "utf-8")
+        flush(partial)
+        partial.replace(path)
 
 
 def begin_folder(path: Path) -> Path:
-    """An empty folder to fill and then `publish` as `path`."""
+    """An empty folder to fill, for `ownership.publish` to give the name `path`."""
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     return partial
-
-
-def publish_folder(path: Path) -> None:
-    """Give the finished folder its name. One that had the name is removed only afterwards."""
-    partial, replaced = partial_path(path), path.with_name(f".{path.name}.replaced")
-    for written in (*partial.iterdir(), partial):
-        flush(written)
-    shutil.rmtree(replaced, ignore_errors=True)
-    if path.exists():
-        path.rename(replaced)
-    partial.rename(path)
-    flush(path.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:

@@ -57,11 +57,12 @@ def show(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a page of the run's first rows, as the model gets them."""
-    from m4 import files
+    from m4 import files, ownership
     from m4.pages.rows import rows_page
     from m4.training.config.file import load_run
     from m4.training.preview import Preview
 
+    ownership.claim_output(out, ownership.is_page, "a page that this command wrote")
     preview = Preview(load_run(config, changes or [], trust_remote_code))
     files.write_text(out, rows_page(f"Rows of {config}", preview.rows(rows), preview.encoder))
     print(out)

@@ -34,7 +34,7 @@ def evaluate(
     """Score a model, with intervals, beside the same scores with the pictures swapped."""
     from datetime import timedelta
 
-    from m4 import files
+    from m4 import files, ownership
     from m4.data.readers import open_dataset
     from m4.distributed import launch, ranks
     from m4.evaluation.evaluate import Evaluation
@@ -44,12 +44,12 @@ def evaluate(
     source, limits = load_source(data, settings or [])
     dataset = open_dataset(source, limits, "validation")
     examples = open_dataset(source.model_copy(update={"path": support, "split": None}), limits) if support else None
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
     evaluation = Evaluation(
         task, shots, select == "rices", prompt, limit, support_limit, batch_size, max_new_tokens, seed
     )
     with launch.joined(timedelta(hours=2), even_alone=False):
+        if out:
+            ranks.on_main(lambda: ownership.claim_output(out, ownership.is_predictions, "this command's predictions"))
         report, predictions = evaluation.run(
             *load_for_inference(model, max_tiles, trust_remote_code), dataset, examples
         )

@@ -9,9 +9,11 @@ def report(
     out: Annotated[Path | None, typer.Option(help="Default: report.html in the first run's folder.")] = None,
 ) -> None:
     """Write one self-contained page of curves, samples and skipped records."""
-    from m4 import files
+    from m4 import files, ownership
     from m4.pages.report import report_page
 
     out = out or runs[0] / "report.html"
-    files.write_text(out, report_page(runs))
+    page = report_page(runs)
+    ownership.claim_output(out, ownership.is_page, "a page that this command wrote")
+    files.write_text(out, page)
     print(out)

@@ -5,13 +5,14 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from m4 import files
+from m4 import files, ownership
 from m4.data.dataset import Dataset, Shard
 from m4.data.document import Document, Part, Picture, Text, Turn
 from m4.data.readers.prompts import before_the_answer
@@ -105,24 +106,28 @@ def _answered(predictor: Predictor, group: list[tuple[Shard, int]], asking: Aski
 def _resumed(out: Path, origins: set[str], settings: dict[str, Any]) -> set[str]:
     """The records that `out` has answers for. A file that holds anything else is left alone."""
     note = out.with_name(f".{out.name}.settings")
-    *lines, torn = (out.read_bytes() if out.exists() else b"").split(b"\n")
-    try:
-        rows = [json.loads(line) for line in lines]
-        is_ours = all(row["origin"] in origins and row.keys() <= {"origin", "text", "error"} for row in rows)
-    except (ValueError, KeyError, TypeError):
-        is_ours = False
-    if not is_ours or not b'{"origin": "'.startswith(torn[:12]):
-        raise UsageError(f"{out} holds something other than answers for this data. Choose another --out.")
+    ownership.claim_output(out, partial(_are_answers, origins), "answers for this data")
+    lines = (out.read_bytes() if out.exists() else b"").split(b"\n")[:-1]
+    rows = [json.loads(line) for line in lines]
     before = json.loads(note.read_bytes()) if rows and note.exists() else settings
     if changed := [name for name, value in settings.items() if before.get(name) != value]:
         raise UsageError(
             f"The answers in {out} were made with another {changed[0]}. Remove it, or choose another --out."
         )
-    out.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(note, json.dumps(settings))
     with out.open("ab") as file:
         file.truncate(sum(len(line) + 1 for line in lines))
     return {row["origin"] for row in rows}
+
+
+def _are_answers(origins: set[str], content: bytes) -> bool:
+    *lines, torn = content.split(b"\n")
+    try:
+        rows = [json.loads(line) for line in lines]
+        fit = all(row["origin"] in origins and row.keys() <= {"origin", "text", "error"} for row in rows)
+    except (ValueError, KeyError, TypeError):
+        return False
+    return fit and b'{"origin": "'.startswith(torn[:12])
 
 
 def _fingerprint(predictor: Predictor) -> str:

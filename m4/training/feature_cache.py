@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from m4 import ownership
 from m4.data.pictures import PictureBytes
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
@@ -119,7 +120,8 @@ class FeatureCache(Callback):
         entries: dict[Path, os.stat_result] = {}
         for path in root.glob(ENTRIES):
             with suppress(OSError):
-                entries[path] = path.stat()
+                if ownership.is_cache_entry(path, root):
+                    entries[path] = path.stat()
         others = sorted(
             (path for path in entries if self.folder not in path.parents), key=lambda p: -entries[p].st_mtime
         )
