@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from typing import Annotated
 
 import typer
@@ -10,6 +11,8 @@ import m4
 from m4.cli import chat, data, evaluate, export, generate, hub, init, plan, report, selftest, submit, train
 from m4.errors import UsageError
 from m4.progress import messages_shown
+
+SECONDS_FOR_THE_FIRST_RANK = 15
 
 app = typer.Typer(
     help="Build a vision-language model from two pretrained models, and train it.",
@@ -59,5 +62,9 @@ def main(arguments: list[str] | None = None) -> None:
         with messages_shown(always=True):
             app(arguments, prog_name="vloom")
     except (UsageError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        if getattr(error, "is_echo", False):
+            # The first rank says it, and must have done so before a launcher sees this one fail.
+            time.sleep(SECONDS_FOR_THE_FIRST_RANK)
+        else:
+            print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

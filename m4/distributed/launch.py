@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from m4.compat.deepspeed import forget_process_group
 from m4.distributed import ranks
-from m4.errors import UsageError
+from m4.errors import UsageError, first_line
 
 # Whether a group of several ranks was started here.
 _is_ours = False
@@ -86,6 +86,13 @@ def joined(timeout: timedelta, *, even_alone: bool) -> Iterator[torch.device]:
         # ranks may be gone, and closing the group would wait for them.
         if _is_ours:
             atexit.register(_leave)
+    except RuntimeError as error:
+        if alone or not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            raise
+        raise UsageError(
+            f"Rank {ranks.rank()} has lost another, which has died or has not answered for train.timeout_minutes: "
+            + re.sub(r"^\[.*?\] ", "", first_line(error))
+        ) from error
     finally:
         if starts_group and alone:
             dist.destroy_process_group()

@@ -2,31 +2,45 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context, ContextVar
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from m4.errors import UsageError
+from m4.errors import UsageError, first_line
 
 T = TypeVar("T")
-# None stands for torch's default group, which is what a user's own script has.
-_host_group: Any = None
+# The groups of the main thread and of the background. None stands for torch's default, which a user's script has.
+_groups: tuple[Any, Any] = (None, None)
+_chosen_group: ContextVar[Any] = ContextVar("group", default=None)
 
 
 @contextmanager
 def with_host_group(timeout: timedelta) -> Iterator[None]:
-    """Inside, what the functions here exchange goes over a gloo group of its own, so that no GPU is waited for."""
-    global _host_group
-    before = _host_group
-    _host_group = before or dist.new_group(backend="gloo", timeout=timeout)
+    """Inside, what the functions here exchange goes over gloo groups of their own, so that no GPU is waited for."""
+    global _groups
+    before = _groups
+    if before[0] is None:
+        _groups = dist.new_group(backend="gloo", timeout=timeout), dist.new_group(backend="gloo", timeout=timeout)
     try:
         yield
     finally:
-        _host_group = before
+        _groups = before
+
+
+def for_background() -> Context:
+    """In it, a thread's exchanges cannot mingle with the main thread's."""
+    context = Context()
+    context.run(_chosen_group.set, _groups[1])
+    return context
+
+
+def _group() -> Any:
+    return _chosen_group.get() or _groups[0]
 
 
 def rank() -> int:
@@ -46,7 +60,7 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, _host_group)
+    dist.all_gather_object(values, value, _group())
     return values
 
 
@@ -55,7 +69,7 @@ def gather_on_main(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] | None = [None] * world_size() if is_main() else None
-    dist.gather_object(value, values, dst=0, group=_host_group)
+    dist.gather_object(value, values, dst=0, group=_group())
     return values or [value]
 
 
@@ -70,23 +84,41 @@ def highest(values: ArrayLike) -> np.ndarray:
 def _reduced(values: ArrayLike, operation: Any) -> np.ndarray:
     result = np.array(values)
     if world_size() > 1:
-        dist.all_reduce(torch.from_numpy(result), operation, _host_group)
+        dist.all_reduce(torch.from_numpy(result), operation, _group())
     return result
 
 
-def on_each(action: Callable[[], T]) -> list[T]:
+def together(action: Callable[[], T]) -> T:
     """Run an action on every rank; if it fails on one it fails on all, so that none is left waiting."""
-    outcome: T | Exception
     try:
-        outcome = action()
-    except (UsageError, OSError) as error:
-        outcome = error
-    results = []
-    for result in gather(outcome):
-        if isinstance(result, Exception):
-            raise result
-        results.append(result)
-    return results
+        result = action()
+    except Exception as error:
+        highest([1])
+        fail_together(error)
+    if highest([0])[0]:
+        fail_together(None)
+    return result
+
+
+def fail_together(own: Exception | None) -> NoReturn:
+    """Every rank calls this once they all know that one has failed."""
+    told = own
+    if own is not None and not isinstance(own, UsageError | OSError):
+        told = UsageError(f"Rank {rank()} failed with {type(own).__name__}: {first_line(own)}")
+    first = next(error for error in gather(told) if error is not None)
+    error = own or first
+    vars(error).update(on_all_ranks=True, is_echo=not is_main())
+    raise error
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Whether the other ranks have it too, so that they can still act together."""
+    return world_size() == 1 or hasattr(error, "on_all_ranks")
+
+
+def on_each(action: Callable[[], T]) -> list[T]:
+    """As `together`, and gives every rank's result."""
+    return gather(together(action))
 
 
 def on_main(action: Callable[[], T]) -> T:
