@@ -1,6 +1,7 @@
 """transformers 5.17 and later."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -55,8 +56,13 @@ def declare_sub_configs(config_class: Any, **default_types: str) -> None:
         config_class.sub_configs = dict.fromkeys(default_types, AutoConfig)
 
 
+def special_float(values: dict[str, Any]) -> Any:
+    """For `json.loads`: a saved config holds Infinity and NaN as objects, since JSON has no such numbers."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
+
+
 def attention_of(config: PreTrainedConfig) -> str:
-    return config._attn_implementation
+    return config._attn_implementation or "eager"
 
 
 def set_attention(config: PreTrainedConfig, implementation: str) -> None:
@@ -96,6 +102,11 @@ def tie_also(model: PreTrainedModel, ties: dict[str, str]) -> None:
     model._tied_weights_keys = model._tied_weights_keys | ties
     model.all_tied_weights_keys |= ties
     model.tie_weights()
+
+
+def is_ignored_on_load(model: PreTrainedModel, name: str) -> bool:
+    """Whether the model's class expects files to hold this weight, which it has no use for."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def mark_initialized(module: nn.Module) -> None:

@@ -1,19 +1,19 @@
 """The hub's client, with its failures as one line each."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-from huggingface_hub import errors, get_token
+from huggingface_hub import constants, errors, get_token
 from huggingface_hub.utils import httpx
 
-from m4.errors import UsageError, first_line
+from m4.errors import Outage, UsageError, first_line
 
+T = TypeVar("T")
+SECONDS_BEFORE_RETRY = (1, 4)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
-
-
-class HubUnavailable(UsageError):
-    """The same request may work later."""
 
 
 def need_token(token: str | bool | None) -> None:
@@ -39,13 +39,43 @@ def talking_about(repo: str, revision: str | None = None) -> Iterator[None]:
     except (
         errors.HfHubHTTPError,
         errors.LocalEntryNotFoundError,
+        errors.IncompleteSnapshotError,
         httpx.HTTPError,
         ConnectionError,
         RuntimeError,
     ) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403):
-            raise UsageError(f"The hub refused your token for {repo} ({status}). {_LOG_IN}") from error
-        # Signed addresses carry credentials in their query.
-        cause = re.sub(r"\?\S+", "", first_line(error))
-        raise HubUnavailable(f"The hub failed on {repo}: {cause} Nothing here was changed; try again.") from error
+        raise _explained(repo, error) from error
+
+
+def retried(repo: str, revision: str | None, call: Callable[[], T]) -> T:
+    """The client tries only some of its requests again."""
+    for pause in () if constants.HF_HUB_OFFLINE else SECONDS_BEFORE_RETRY:
+        with suppress(Outage), talking_about(repo, revision):
+            return call()
+        time.sleep(pause)
+    with talking_about(repo, revision):
+        return call()
+
+
+def _explained(repo: str, error: BaseException) -> UsageError:
+    was_not_asked = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is None
+    if was_not_asked or isinstance(error.__cause__ or error, errors.OfflineModeIsEnabled):
+        return UsageError(f"This needs files of {repo} from the hub, but offline mode (HF_HUB_OFFLINE) is on.")
+    # The client wraps the answer that tells the cause.
+    while error.__cause__ and not isinstance(error, errors.HfHubHTTPError | httpx.HTTPError):
+        error = error.__cause__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    # Signed addresses carry credentials in their query.
+    said = re.sub(r"\?\S+", "", getattr(error, "server_message", None) or "").strip().partition("\n")[0].rstrip(".")
+    answer = f"{status}: {said}" if said else status
+    if status == 413:
+        return UsageError(f"The hub refused an upload to {repo} as too large ({answer}).")
+    if status in (402, 507) or (status == 403 and re.search("quota|storage|limit", said, re.IGNORECASE)):
+        return UsageError(f"Your storage on the hub is full ({answer}). Free some, or set hub.keep.")
+    if status in (401, 403):
+        return UsageError(f"The hub refused your token for {repo} ({answer}). {_LOG_IN}")
+    if status and status < 500 and status not in (408, 409, 412, 429):
+        return UsageError(f"The hub refused a request about {repo} ({answer}).")
+    cause = f"it answered {answer}" if status else re.sub(r"\?\S+", "", first_line(error))
+    state = "is limiting your requests" if status == 429 else "cannot be reached or is unavailable"
+    return Outage(f"The hub {state} for {repo} ({cause}). Nothing here was changed; try again.")

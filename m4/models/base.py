@@ -12,6 +12,7 @@ from m4.compat.transformers import Model, is_initialized
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.hub.models import push_saved
+from m4.hub.snapshot import resolved_once
 from m4.models import parts, vision
 from m4.models.config import VLOOMConfig
 from m4.models.fusion.connector import Connector
@@ -61,6 +62,7 @@ class VLOOMPreTrainedModelBase(Model):
         return cls.from_pretrained(language_model_name, new_model=True, **kwargs)
 
     @classmethod
+    @resolved_once()
     def from_pretrained(
         cls,
         pretrained_model_name_or_path: PathLike | None,
@@ -215,6 +217,7 @@ class VLOOMPreTrainedModelBase(Model):
         super().train(mode)
         if isinstance(self.config, VLOOMConfig):
             parts.steady_encoder(self)
+            parts.steady_routers(self)
         return self
 
     def post_init(self) -> None:

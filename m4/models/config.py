@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from m4.code import Code, files_of, write_files
-from m4.compat.transformers import declare_sub_configs
+from m4.compat.transformers import declare_sub_configs, special_float
 from m4.errors import UsageError
 from m4.models import vision  # noqa: F401  (registers the configs of timm and open_clip encoders)
 from m4.models.settings import ModelSettings
@@ -45,6 +45,8 @@ class VLOOMConfig(PreTrainedConfig):
     decouple_vocabulary: bool | None = None
     # The user's files that are saved beside this config.
     code_files: list[str] | None = None
+    # What the chat template ends an answer with, where that had to be made a special token.
+    end_of_turn: str | None = None
     # How the model was prompted in training: "chat" or "plain".
     prompt_form: str | None = None
 
@@ -88,7 +90,7 @@ class VLOOMConfig(PreTrainedConfig):
 
     @classmethod
     def from_json_file(cls, json_file: str | os.PathLike[str]) -> Any:
-        return cls.from_dict(json.loads(Path(json_file).read_bytes()))
+        return cls.from_dict(json.loads(Path(json_file).read_bytes(), object_hook=special_float))
 
     def to_dict(self) -> dict[str, Any]:
         """Nothing is imported here: code that has been loaded gets the name that it has in a saved folder."""

@@ -92,3 +92,11 @@ def _tables(model: Any) -> tuple[Any, Any]:
     if (language := language_model_of(model)) is None:
         return None, None
     return language.get_input_embeddings(), language.get_output_embeddings() or getattr(model, "lm_head", None)
+
+
+def steady_routers(model: Any) -> None:
+    """Phi-MoE's routers choose at random in training mode, which is dropout of a kind."""
+    if not model.config.backbone_dropout and model.config.get_text_config().model_type == "phimoe":
+        for module in model.modules():
+            if hasattr(module, "router_jitter_noise"):
+                module.eval()

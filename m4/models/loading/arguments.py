@@ -67,8 +67,8 @@ def config_folder(given: Any) -> Source | None:
 def as_config(config_class: Any, given: Any, keywords: dict[str, Any]) -> PreTrainedConfig:
     """A private copy of the config, with the keywords that are settings taken out of `keywords` and applied."""
     if isinstance(given, str | os.PathLike):
-        with Source(os.fspath(given)).reading("the config"):
-            config = config_class.from_pretrained(os.fspath(given))
+        with (source := Source(os.fspath(given))).reading("the config"):
+            config = config_class.from_pretrained(given if Path(given).exists() else source.folder("config.json"))
     else:
         config = config_class() if given is None else deepcopy(given)
     if isinstance(config, VLOOMConfig):

@@ -33,8 +33,9 @@ def load_whole(load: Callable[..., Any], source: Source, config: PreTrainedConfi
     stored = encoder.state_dict()
     # transformers empties the buffers that are not stored, and knows how to refill only its own.
     computed = {name: buffer for name, buffer in encoder.named_buffers() if name not in stored}
-    kwargs |= {"config": config, "dtype": config.dtype, "use_safetensors": True, "output_loading_info": True}
-    model, report = load(source.name, encoder, **source.options, **kwargs)
+    kwargs |= {"config": config, "dtype": config.dtype, "weights_only": True, "output_loading_info": True}
+    model, report = load(source.folder("generation_config.json"), encoder, **kwargs)
+    model.name_or_path = model.config.name_or_path = source.name
     if missing := set(report["missing_keys"]) - _may_be_new(model):
         raise UsageError(f"{source.name!r} has no weights for {some_of(missing)}.")
     for name, buffer in computed.items():
@@ -54,9 +55,12 @@ def adopt_generation_config(model: Any, source: Source | None) -> None:
         model.generation_config = GenerationConfig.from_model_config(model.config.text_config)
     if source and (saved := source.json("generation_config.json")):
         model.generation_config = GenerationConfig.from_dict(saved | {"_from_model_config": False})
-    generation = model.generation_config
+    stop_also_at(model.generation_config, getattr(model.config, "eos_token_id", None))
+
+
+def stop_also_at(generation: GenerationConfig, token: int | None) -> None:
     known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    stops = [stop for stop in dict.fromkeys([*known, getattr(model.config, "eos_token_id", None)]) if stop is not None]
+    stops = [stop for stop in dict.fromkeys([*known, token]) if stop is not None]
     if stops:
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
         if generation.pad_token_id is None:

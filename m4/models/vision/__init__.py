@@ -3,6 +3,7 @@
 import math
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from m4.compat.torch import BatchNorm
 from m4.compat.transformers import local_torch_dtype, mark_initialized
 from m4.distributed import zero
 from m4.errors import UsageError, first_line
+from m4.hub.snapshot import no_second_download
 from m4.models.loading.sources import located
+from m4.models.loading.weights import WeightFiles
 from m4.models.settings import parse_params
 from m4.models.vision import features, from_open_clip, from_timm, from_transformers
 from m4.models.vision.backend import Backend, EncoderRequest, ImageSettings
@@ -49,7 +52,7 @@ def describe_encoder(
     name: str | None, params: Any, image_size: int | None, hub_options: dict[str, Any]
 ) -> tuple[PreTrainedConfig, ImageSettings]:
     backend, request = _find(name, params, image_size, hub_options)
-    with zero.unsharded():
+    with zero.unsharded(), no_second_download():
         return backend.describe(request)
 
 
@@ -66,8 +69,18 @@ def load_encoder(
 ) -> nn.Module:
     """A whole encoder with its pretrained weights."""
     backend, request = _find(name, params, image_size, hub_options)
-    with zero.unsharded(), local_torch_dtype(torch.float32):
+    with zero.unsharded(), local_torch_dtype(torch.float32), no_second_download():
         return _ready(backend.load(request), dtype)
+
+
+def fetch_encoder(name: str, params: Any, image_size: int | None) -> None:
+    """Bring its files into the cache. timm and open_clip do that only as they load it."""
+    backend, request = _find(name, params, image_size, {})
+    describe_encoder(name, params, image_size, {})
+    if backend is from_transformers:
+        WeightFiles.at(located(name, request.params, {})[0])
+    elif not Path(request.name).is_dir():
+        load_encoder(name, params, image_size, torch.float32, {})
 
 
 def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tensor:

@@ -76,9 +76,9 @@ def _forward_arguments(model_class: Any) -> list[str]:
 
 
 def _image_processor(source: Source, config: PreTrainedConfig) -> Any:
-    if source.file("preprocessor_config.json") or source.file("processor_config.json"):
+    if any([source.file("preprocessor_config.json"), source.file("processor_config.json")]):
         with source.reading("the preprocessing"):
-            return AutoImageProcessor.from_pretrained(source.name, trust_remote_code=False, **source.options)
+            return AutoImageProcessor.from_pretrained(source.folder(), trust_remote_code=False)
     logger.warning("%s has no preprocessor_config.json; using the defaults of %s.", source.name, config.model_type)
     classes = IMAGE_PROCESSOR_MAPPING.get(type(config), {})
     defaults = next(filter(None, classes.values()), None)
