@@ -1,8 +1,6 @@
 """The ways in to a model."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -215,11 +213,3 @@ def test_mistakes_are_named(backbones, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 99}))
     with pytest.raises(UsageError, match="Upgrade"):
         VLOOMForCausalLM.from_pretrained(tmp_path)
-
-
-def test_pickled_weights_are_not_read(backbones, tmp_path):
-    shutil.copytree(backbones.language(), tmp_path, dirs_exist_ok=True)
-    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
-    Path(tmp_path / "model.safetensors").unlink()
-    with pytest.raises(UsageError, match="Pickled"):
-        VLOOMForCausalLM.from_pretrained_models(tmp_path, vision_model_name=backbones.vision())

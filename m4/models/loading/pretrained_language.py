@@ -1,13 +1,22 @@
 """Loading a pretrained language model into a composed one, whose vocabulary is another size."""
 
+import logging
+import re
+
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from m4.compat.transformers import is_ignored_on_load
 from m4.distributed import zero
-from m4.errors import UsageError
+from m4.errors import UsageError, some_of
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
 from m4.models.language.vocabulary import extended, mean_row
 from m4.models.loading.weights import WeightFiles, load_weights
+
+logger = logging.getLogger(__name__)
+
+# Older files hold these, which models now compute.
+_OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|causal_mask)$")
 
 
 def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:
@@ -32,7 +41,10 @@ def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:
         return value[:rows] if trained == rows else extended(value, trained, rows)
 
     new = frozenset(name for name in weights if target is model or ".additional_" in name)
-    loaded = load_weights(target, files, within=("language_model",), optional=new, adapt=resized)
+    unused: list[str] = []
+    loaded = load_weights(target, files, within=("language_model",), optional=new, adapt=resized, unused=unused)
+    if unused := [name for name in unused if not _OLD_BUFFER.search(name) and not is_ignored_on_load(target, name)]:
+        logger.warning("These weights of %s are not used: %s.", files.origin, some_of(unused))
     if not loaded:
         raise UsageError(f"{type(model).__name__} has no language_model, nor weights named as in {files.origin!r}.")
     return filled | {id(weights[name]) for name in loaded}

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -24,6 +26,7 @@ from m4.models.loading.sources import Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+PICKLED_FILE = "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,22 @@ class WeightFiles:
     @classmethod
     def at(cls, source: Source) -> "WeightFiles":
         """The weights of a saved model."""
-        if single := source.file(SINGLE_FILE):
-            return cls.of(source.name, [single])
-        index = source.json(INDEX_FILE)
-        if index is None:
-            raise UsageError(
-                f"{source.name!r} has no {SINGLE_FILE}. Pickled weights (.bin) can run code and are not read: if you "
-                "trust them, load the model with transformers and save it again with save_pretrained."
-            )
-        files = {name: source.file(name) for name in sorted(set(index["weight_map"].values()))}
-        if absent := [name for name, path in files.items() if path is None]:
-            raise UsageError(f"{source.name!r} lacks {some_of(absent)}.")
-        return cls.of(source.name, [path for path in files.values() if path])
+        for single, read in ((SINGLE_FILE, cls.of), (PICKLED_FILE, cls.of_pickles)):
+            if path := source.file(single):
+                return read(source.name, [path])
+            if index := source.json(f"{single}.index.json"):
+                names = sorted(set(index["weight_map"].values()))
+                folder = Path(source.folder(*names))
+                if absent := [name for name in names if not (folder / name).is_file()]:
+                    raise UsageError(f"{source.name!r} lacks {some_of(absent)}.")
+                return read(source.name, [folder / name for name in names])
+        raise UsageError(f"{source.name!r} has neither {SINGLE_FILE} nor {PICKLED_FILE}.")
+
+    @classmethod
+    def of_pickles(cls, origin: str, paths: list[Path]) -> "WeightFiles":
+        file_of = {name: path for path in paths for name in _unpickled(path)}
+        latest = lru_cache(1)(_unpickled)
+        return cls(origin, file_of, lambda name: latest(file_of[name])[name])
 
     @classmethod
     def of(cls, origin: str, paths: list[Path]) -> "WeightFiles":
@@ -68,6 +75,17 @@ class WeightFiles:
             return file.get_tensor(key)
 
 
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    """Tensors alone, so that no code runs. Files from before torch 1.6 cannot be mapped."""
+    try:
+        with zero.unsharded():
+            return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+    except (UnpicklingError, RuntimeError, EOFError) as error:
+        raise UsageError(
+            f"{path} is damaged, or holds more than tensors and could run code, so it is not read."
+        ) from error
+
+
 def load_weights(
     model: nn.Module,
     files: WeightFiles,
@@ -75,15 +93,16 @@ def load_weights(
     within: tuple[str, ...] = (),
     optional: frozenset[str] = frozenset(),
     adapt: Callable[[str, Tensor], Tensor] = lambda _, value: value,
+    unused: list[str] | None = None,
 ) -> set[str]:
     """Fill every weight of `model` but the `optional` ones, and return the names that were filled.
 
     Where the files hold a larger model, `within` lists the names that this one may have there.
-    `adapt` may change each tensor on its way in.
+    `adapt` may change each tensor on its way in. `unused` gets the names of those that have no place in the model.
     """
     targets = model.state_dict(keep_vars=True)
     filled: set[int] = set()
-    for name, value in converted(model, files, targets, within):
+    for name, value in converted(model, files, targets, within, unused):
         target, shape = targets[name], zero.full_shape(targets[name])
         value = adapt(name, value)
         if value.shape != shape:
@@ -103,7 +122,11 @@ def load_weights(
 
 
 def converted(
-    model: Any, files: WeightFiles, targets: Mapping[str, Tensor], within: tuple[str, ...] = ()
+    model: Any,
+    files: WeightFiles,
+    targets: Mapping[str, Tensor],
+    within: tuple[str, ...] = (),
+    unused: list[str] | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """The files' tensors as the model names and shapes them: transformers renames some and fuses others."""
     transforms = get_model_conversion_mapping(model)
@@ -116,6 +139,8 @@ def converted(
         if local not in targets:
             name, pattern = rename_source_key(local, renamings, converters, model.base_model_prefix, targets)
         if name not in targets:
+            if unused is not None:
+                unused.append(name)
             continue
         if pattern is None:
             yield name, files.read(key)
