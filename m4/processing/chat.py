@@ -117,7 +117,8 @@ def rendered_spans(
         start = len(before) - len(os.path.commonprefix([before[::-1], answer.rstrip()[::-1]]))  # noqa: RUF071
         stop = tokenizer.leading_special(after)
         ending = after[:stop]
-        if not stop and index == len(answers) - 1 and not after.strip():
+        # Without a token that ends it, nothing would stop an answer. After the last, EOS takes the place of any text.
+        if not stop and index == len(answers) - 1 and (not after.strip() or max(learned) == len(messages) - 1):
             ending, stop = tokenizer.eos_token, len(after)
         spans += [Span(before[:start], markup=True), Span(before[start:] + ending, markup=True, learned=True)]
         stretches[index + 1] = after[stop:]

@@ -12,10 +12,13 @@ from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTraine
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.hub.models import push_saved
+from m4.hub.snapshot import resolved_once
 from m4.models.config import FORMAT_VERSION, VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
 from m4.models.language import tokens
+from m4.models.language.templates import end_of_turn
 from m4.models.loading.resolve import resolve
+from m4.models.loading.saved import stop_also_at
 from m4.models.loading.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
 from m4.processing.assistant_mask import assistant_mask
@@ -51,10 +54,14 @@ class VLOOMProcessor(ProcessorMixin):
         self.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
 
     @classmethod
+    @resolved_once()
     def for_model(
         cls, model: PreTrainedModel | VLOOMConfig, tokenizer: PreTrainedTokenizerBase | None = None, **hub_options: Any
     ) -> Self:
-        """The processor of a model or of its config. A `tokenizer` is copied and given the model's added tokens."""
+        """The processor of a model or of its config. A `tokenizer` is copied and given the model's added tokens.
+
+        The model then also stops generating at the token with which the chat template ends an answer.
+        """
         config = model if isinstance(model, VLOOMConfig) else model.config
         # A sharded model has done this when it was loaded, with all ranks present.
         if hasattr(model, "measure_connector") and not zero.has_shards(model):
@@ -86,12 +93,18 @@ class VLOOMProcessor(ProcessorMixin):
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokens.markup_tokens(config)[0]
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
+        template = multimodal_template(tokenizer, config.prepend_bos)
+        if (
+            hasattr(model, "generation_config")
+            and (ending := end_of_turn(tokenizer, template)) in tokenizer.get_added_vocab()
+        ):
+            stop_also_at(model.generation_config, tokenizer.convert_tokens_to_ids(ending))
         return cls(
             tokenizer,
             dict(config.image_settings or {}),
             config.image_seq_len,
             config.prepend_bos,
-            multimodal_template(tokenizer, config.prepend_bos),
+            template,
             image_boundaries=config.image_markup != "llava",
         )
 
@@ -106,7 +119,7 @@ class VLOOMProcessor(ProcessorMixin):
             resolve(config)
             return cls.for_model(config, **source.options)
         with source.reading("the processor"):
-            return super().from_pretrained(source.name, **source.options, **kwargs)
+            return super().from_pretrained(source.folder(*tokens.PROCESSOR_FILES), **kwargs)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """As the model's: a new repository is private unless `private=False`."""

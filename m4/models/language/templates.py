@@ -1,13 +1,18 @@
 """Finding the chat template that a user has named."""
 
+import re
 from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateError
 
 from m4.errors import UsageError
 from m4.models.loading.sources import PINS, Source
 
 TEMPLATE_FILE = "chat_template.jinja"
 _JSON_FILES = ("chat_template.json", "processor_config.json", "tokenizer_config.json")
+_PROBE = "An answer"
+_MARKER = re.compile(r"\s*(<[^<>\s]+>|\[/?\w+\])")
 
 
 def read_chat_template(given: str, hub_options: dict[str, Any]) -> str:
@@ -23,10 +28,29 @@ def read_chat_template(given: str, hub_options: dict[str, Any]) -> str:
         try:
             found = _first_template(source, (TEMPLATE_FILE, *_JSON_FILES))
         except UsageError as error:
-            raise UsageError(f"chat_template is neither a Jinja template nor a file. {error}") from error
+            raise type(error)(f"chat_template is neither a Jinja template nor a file. {error}") from error
     if not isinstance(found, str) or not _is_jinja(found):
         raise UsageError(f"chat_template: {given!r} holds no chat template.")
     return found
+
+
+def end_of_turn(tokenizer: Any, template: str | None) -> str | None:
+    """The token, or the marker such as `<|im_end|>`, with which a template ends an answer."""
+    for answer in (_PROBE, [{"type": "text", "text": _PROBE}]) if template else ():
+        question = "?" if answer == _PROBE else [{"type": "text", "text": "?"}]
+        chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        try:
+            _, found, after = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False).partition(
+                _PROBE
+            )
+        except (TemplateError, TypeError):
+            continue
+        if found:
+            known = [
+                token for token in tokenizer.get_added_vocab() if token.strip() and after.lstrip().startswith(token)
+            ]
+            return max(known, key=len) if known else (marker := _MARKER.match(after)) and marker[1]
+    return None
 
 
 def _first_template(source: Source, names: tuple[str, ...]) -> Any:

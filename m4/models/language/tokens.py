@@ -16,6 +16,13 @@ IDEFICS3_TOKENS = (GLOBAL_VIEW, *(TILE.format(row, column) for row in range(1, 7
 MARKUP = (BOUNDARY, IMAGE, *IDEFICS3_TOKENS)
 BYTE_TOKENIZER = "builtin:bytes"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+# All that a tokenizer or a processor may read.
+PROCESSOR_FILES = (
+    *_TOKENIZER_FILES,
+    *("config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "tekken.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "processor_config.json"),
+    *("*vocab*.txt", "*vocab*.json", "*.model", "*.spm", "*.tiktoken", "*.codes"),
+)
 
 
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase | None:
@@ -25,7 +32,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase | None:
     if not any(source.file(name) for name in _TOKENIZER_FILES):
         return None
     with source.reading("the tokenizer"):
-        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, **source.options)
+        tokenizer = AutoTokenizer.from_pretrained(source.folder(*PROCESSOR_FILES), trust_remote_code=False)
+    tokenizer.name_or_path = source.name
+    return tokenizer
 
 
 def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
@@ -37,13 +46,18 @@ def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
 
 
 def markup_tokens(config: Any) -> tuple[str, ...]:
-    return {"idefics3": MARKUP, "llava": (IMAGE,)}.get(config.image_markup, (BOUNDARY, IMAGE))
+    pictures = {"idefics3": MARKUP, "llava": (IMAGE,)}.get(config.image_markup, (BOUNDARY, IMAGE))
+    return (*pictures, config.end_of_turn) if config.end_of_turn else pictures
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, markup: Sequence[str], own_tokens: Sequence[str]) -> None:
     """A token that the tokenizer has keeps its id."""
     known = tokenizer.get_added_vocab()
-    special = [AddedToken(token, special=True, normalized=False) for token in markup if token not in known]
+    # An end of turn must be special to be learned as one, and to be left out of decoded answers.
+    plain = {token.content for token in tokenizer.added_tokens_decoder.values() if not token.special} - set(MARKUP)
+    special = [
+        AddedToken(token, special=True, normalized=False) for token in markup if token not in known or token in plain
+    ]
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in own_tokens if token not in known])
 

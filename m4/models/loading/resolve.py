@@ -9,7 +9,7 @@ from m4.models import vision
 from m4.models.config import VLOOMConfig
 from m4.models.fusion.own_connector import count_tokens
 from m4.models.language import tokens
-from m4.models.language.templates import read_chat_template
+from m4.models.language.templates import end_of_turn, read_chat_template
 from m4.models.loading.sources import changed_config, described_config, located, switch_off_dropout
 from m4.models.vision import features
 from m4.models.vision.backend import ImageSettings
@@ -27,10 +27,10 @@ def resolve(config: PreTrainedConfig, hub_options: dict[str, Any] | None = None)
         config.change(image_markup=config.image_markup or ("idefics3" if config.max_tiles_per_side > 1 else "idefics"))
         if config.text_config is None:
             config.text_config = _language_config(config, hub_options)
-        if config.num_pretrained_tokens is None:
-            _resolve_vocabulary(config, hub_options)
         if config.chat_template:
             config.chat_template = read_chat_template(config.chat_template, hub_options)
+        if config.num_pretrained_tokens is None:
+            _resolve_vocabulary(config, hub_options)
         _resolve_image_fit(config)
         _resolve_connector(config)
         if config.image_markup == "idefics3":
@@ -42,7 +42,7 @@ def forget_backbones(config: PreTrainedConfig) -> None:
     if config.vision_model_name:
         config.vision_config = config.image_settings = config.vision_width = None
     if isinstance(config, VLOOMConfig):
-        config.text_config = config.num_pretrained_tokens = config.connector_tokens = None
+        config.text_config = config.num_pretrained_tokens = config.connector_tokens = config.end_of_turn = None
 
 
 def _language_config(config: VLOOMConfig, hub_options: dict[str, Any]) -> PreTrainedConfig:
@@ -118,7 +118,12 @@ def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> Non
     else:
         # The tokenizer decides: the table's spare rows were never trained.
         split = min(len(tokenizer), table)
-        tokens.add_tokens(tokenizer, markup, config.added_tokens)
+        ending = end_of_turn(
+            tokenizer, config.chat_template or (tokenizer.chat_template and tokenizer.get_chat_template())
+        )
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        config.end_of_turn = None if ending in special else ending
+        tokens.add_tokens(tokenizer, tokens.markup_tokens(config), config.added_tokens)
         size = len(tokenizer)
         config.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
         if config.language_model_name is None:
