@@ -1,5 +1,7 @@
 """LoRA through peft. It lives in a run only: whatever is read from a checkpoint as a model has it merged."""
 
+import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -7,12 +9,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from m4.distributed import zero
-from m4.errors import UsageError
+from m4.errors import UsageError, some_of
 from m4.models.loading.initialization import seeded
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import encoder_of, language_model_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.training.config.settings import LoraSettings
+
+logger = logging.getLogger(__name__)
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -21,6 +25,7 @@ def add_lora(model: VLOOMForCausalLM, settings: LoraSettings, seed: int) -> None
     import peft
 
     trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    adapted: list[str] = []
     for name in settings.backbones:
         backbone = language_model_of(model) if name == "language" else encoder_of(model)
         if not getattr(model.config, "freeze_text_layers" if name == "language" else "freeze_vision_layers"):
@@ -36,15 +41,32 @@ def add_lora(model: VLOOMForCausalLM, settings: LoraSettings, seed: int) -> None
             raise UsageError(
                 f"model.lora.modules: the {name} model has no linear layer named as in {settings.modules}."
             )
+        adapted += layers
+        _name_fused_experts(backbone, name, settings.modules)
         transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
         config = peft.LoraConfig(
             r=settings.rank, lora_alpha=settings.alpha, target_modules=list(layers), fan_in_fan_out=transposed
         )
         with zero.sharded_like(model, backbone), seeded(seed, name):
             peft.inject_adapter_in_model(config, backbone)
+    if unmatched := [end for end in settings.modules if not any(path.endswith(end) for path in adapted)]:
+        logger.warning("model.lora.modules: %s matches no linear layer, and adapts nothing.", ", ".join(unmatched))
     # peft freezes everything else, the added rows included.
     for parameter, wanted in trained.items():
         parameter.requires_grad_(wanted)
+
+
+def _name_fused_experts(backbone: nn.Module, name: str, ends: list[str]) -> None:
+    """A mixture keeps all its experts in one tensor, which is no linear layer."""
+    fused = {
+        path.rpartition(".")[2]
+        for path, weight in backbone.named_parameters()
+        if "experts" in path and len(zero.full_shape(weight)) == 3
+    }
+    if fused and (not ends or any(re.search(r"gate|up|down|w\d|expert", end) for end in ends)):
+        logger.warning(
+            "model.lora does not adapt the experts of the %s model (%s), which are fused.", name, some_of(fused)
+        )
 
 
 def plain_name(name: str) -> str:

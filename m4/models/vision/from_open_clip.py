@@ -1,5 +1,6 @@
 """Encoders from open_clip, named `open_clip:ARCH/TAG`, `open_clip:ARCH/FILE`, or by a folder or hub id."""
 
+import json
 import logging
 from copy import deepcopy
 from dataclasses import asdict
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 
-from m4.errors import UsageError, first_line, suggestion
+from m4.errors import Outage, UsageError, first_line, suggestion
 from m4.models.loading.sources import Source
 from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
 
@@ -41,7 +42,7 @@ def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
     else:
         model, card = open_clip.get_model_config(name), open_clip.get_pretrained_cfg(name, tag)
     model |= request.params
-    card = asdict(open_clip.transform.PreprocessCfg()) | card
+    card = asdict(open_clip.transform.PreprocessCfg()) | card | (request.params.get("force_preprocess_cfg") or {})
     native = model["vision_cfg"].get("image_size", 224)
     size = request.image_size or model.get("force_image_size") or (native if isinstance(native, int) else native[-1])
     config = OpenClipEncoderConfig(
@@ -70,6 +71,8 @@ def load(request: EncoderRequest) -> nn.Module:
     if not tag and ":" not in name:
         logger.warning("open_clip:%s names no tag, so it starts from random weights.", name)
         return build(config)
+    if ":" not in name and not open_clip.get_pretrained_cfg(name, tag):
+        _warn_of_published_settings(name, config, settings, request.params)
     options = {
         "pretrained": tag or None,
         "require_pretrained": True,
@@ -91,6 +94,33 @@ def encode(encoder: nn.Module, pixels: Tensor) -> Tensor:
     return encoder(pixels)
 
 
+def _warn_of_published_settings(
+    architecture: str, config: PreTrainedConfig, settings: ImageSettings, params: dict[str, Any]
+) -> None:
+    """A file of weights does not say how it was trained, and open_clip then assumes the same for all."""
+    import open_clip
+
+    tags = open_clip.list_pretrained_tags_by_model(architecture)
+    cards = {tag: open_clip.get_pretrained_cfg(architecture, tag) for tag in tags}
+    ours = {"mean": settings.mean, "std": settings.std, "resize_mode": settings.resize}
+    for tag, card in cards.items() if "force_preprocess_cfg" not in params else ():
+        theirs = json.dumps({key: card[key] for key in ours})
+        if theirs != json.dumps(ours):
+            logger.warning(
+                "This file gets CLIP's preprocessing, but %s/%s has another. If yours has too, set "
+                "vision_model_params: {force_preprocess_cfg: %s}.",
+                *(architecture, tag, theirs),
+            )
+            break
+    quick = [tag for tag, card in cards.items() if card.get("quick_gelu")]
+    if quick and not config.quick_gelu and "force_quick_gelu" not in params:
+        logger.warning(
+            "This file is run with GELU, but %s/%s needs QuickGELU. Say which yours needs with "
+            "vision_model_params: {force_quick_gelu: true} or false.",
+            *(architecture, quick[0]),
+        )
+
+
 def _name_and_tag(request: EncoderRequest) -> tuple[str, str]:
     """The arguments of `open_clip.create_model`."""
     import open_clip
@@ -106,6 +136,8 @@ def _name_and_tag(request: EncoderRequest) -> tuple[str, str]:
     try:
         found = "/" in location or Path(location).is_dir()
         found = found and Source(location, request.hub_options).file(CONFIG_FILE) is not None
+    except Outage:
+        raise
     except UsageError:
         found = False
     if not found:
