@@ -66,7 +66,7 @@ class Predictor:
         shared = [_shared_length(group) for group in encoded]
         # The last shared token is held back, to predict each ending's first.
         prompts = [group[0][: length - 1] for group, length in zip(encoded, shared, strict=True)]
-        if is_own(type(self.model)) or not all(map(len, prompts)):
+        if is_own(type(self.model)) or not all(map(len, prompts)) or not self.model.cache_is_sound:
             return [[-loss for loss in self.losses(group)] for group in encoded]
         inputs = self.inputs(prompts, "left")
         last = [group[0][length - 1 : length] for group, length in zip(encoded, shared, strict=True)]

@@ -84,7 +84,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         raise UsageError("Use m4.smart_tokenizer_and_embedding_resize, which keeps the pretrained rows apart.")
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._passes_pictures_on:
+        if self._passes_pictures_on and self.cache_is_sound:
             return super().generate(*args, **kwargs)
         return generate_by_rereading(self, *args, **kwargs)
 
@@ -102,6 +102,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         if is_own(type(self)) or not (isinstance(self.connector, Connector) or self.config.connector):
             if not isinstance(self.connector, Connector):
                 zero.gather_with_children(self.connector)
+                zero.declare_children(self.connector)
             with probing(self):
                 features = self.encode_images(torch.zeros(2, 3, size, size, device=self.device))
             count = checked_tokens(features, 2, self._picture_width, f"model.architecture: {type(self).__name__}")
@@ -156,7 +157,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
 
         with self._attention(layout, inputs, for_loss=labels is not None) as keywords:
             if labels is None:
-                output = self.language_model(**inputs | keywords, logits_to_keep=logits_to_keep)
+                kept = self.fusion.logits_to_keep(logits_to_keep, input_ids)
+                output = self.language_model(**inputs | keywords, logits_to_keep=kept)
                 result = {"logits": output.logits}
             else:
                 assert layout.learned is not None
@@ -282,7 +284,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         self.traits = measure_traits(self.language_model)
         self.measure_connector()
         with probing(self):
-            self.fusion.check(self.language_model)
+            kernel.check(self.device)
+            self.fusion.check(self.language_model, self._picture_width)
         if not self.config.freeze_lm_head and self.get_output_embeddings().partially_freeze:
             logger.warning("freeze_lm_head is off, but the head is tied to the frozen embedding and stays frozen.")
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from m4.distributed.devices import send
 from m4.models.config import VLOOMConfig
+from m4.models.language.traits import refusing
 
 NO_PICTURE = -1
 
@@ -35,8 +37,21 @@ class Fusion(ABC):
         """Make the modules that run among the language model's layers."""
         return nn.ModuleList()
 
-    def check(self, language_model: PreTrainedModel) -> None:  # noqa: B027
-        """Refuse a language model that would never get the pictures."""
+    def check(self, language_model: PreTrainedModel, picture_width: int) -> None:
+        """Refuse a language model that cannot take a picture this way."""
+        ids, device = torch.tensor([[0, self.config.image_token_id, 1]], device="cpu"), language_model.device
+        real = torch.ones_like(ids, dtype=torch.bool)
+        with torch.device("cpu"):
+            places = send(self.places(self.index(ids, real, ~real, None)), device)
+        features = torch.linspace(-1, 1, picture_width, device=device).to(language_model.dtype).view(1, 1, -1)
+        advice = " Use fusion='inline'." if self.config.fusion != "inline" else ""
+        with refusing(language_model, f"cannot take pictures with fusion: {self.config.fusion}", advice):
+            inputs = self.join(language_model, ids.to(device), Pictures(features), places)
+            language_model(**inputs, use_cache=False)
+        self.finish(inputs, places, None)
+
+    def logits_to_keep(self, asked: int | Tensor, input_ids: Tensor) -> int | Tensor:
+        return asked
 
     @abstractmethod
     def index(self, input_ids: Tensor, real: Tensor, starts: Tensor, cache: Cache | None) -> Tensor:

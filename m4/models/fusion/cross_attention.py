@@ -38,10 +38,11 @@ class CrossAttentionFusion(Fusion):
     def attach(self, language_model: PreTrainedModel, picture_width: int) -> nn.ModuleList:
         return attach_blocks(self.config, picture_width, decoder_layers(language_model))
 
-    def check(self, language_model: PreTrainedModel) -> None:
-        view, ids = View(), torch.zeros(1, 2, dtype=torch.long, device=language_model.device)
-        language_model(input_ids=ids, use_cache=False, **{KEYWORD: view})
-        self._check_delivery(view)
+    def logits_to_keep(self, asked: int | Tensor, input_ids: Tensor) -> int | Tensor:
+        """Given a number, layers that share keys would run on the last tokens alone, unknown to our blocks."""
+        if isinstance(asked, int) and getattr(self.config.text_config, "num_kv_shared_layers", 0):
+            return torch.arange(input_ids.shape[1], device=input_ids.device)[-asked:]
+        return asked
 
     def index(self, input_ids: Tensor, real: Tensor, starts: Tensor, cache: Cache | None) -> Tensor:
         # A gap in the mask ends nothing, but a restart of the positions does.

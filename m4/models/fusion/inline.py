@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from m4.models.fusion.base import NO_PICTURE, Fusion, Pictures, numbered
+from m4.models.language.embedding import embedded
 
 
 @dataclass
@@ -32,7 +33,8 @@ class InlineFusion(Fusion):
     def join(
         self, language_model: PreTrainedModel, input_ids: Tensor, pictures: Pictures | None, places: Slots
     ) -> dict[str, Any]:
-        embeddings = language_model.get_input_embeddings()(input_ids)
+        inputs = embedded(language_model, input_ids)
+        embeddings = inputs["inputs_embeds"]
         if pictures:
             vectors = (
                 pictures.features.flatten(0, 1).to(embeddings).index_select(0, places.vectors.to(embeddings.device))
@@ -40,4 +42,4 @@ class InlineFusion(Fusion):
             embeddings = (
                 embeddings.flatten(0, 1).index_copy(0, places.tokens.to(embeddings.device), vectors).view_as(embeddings)
             )
-        return {"inputs_embeds": embeddings}
+        return inputs | {"inputs_embeds": embeddings}

@@ -22,6 +22,7 @@ from m4.compat.transformers import keep_soft_caps, tie_also
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.language.decoupled import DecoupledEmbedding, decouple
+from m4.models.language.embedding import let_added_tokens_pass
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def build_language_model(config: PreTrainedConfig, num_pretrained_tokens: int) -
     decouple(embedding, rows - num_pretrained_tokens)
     decouple(head, rows - num_pretrained_tokens)
     tie_added_rows(model)
+    let_added_tokens_pass(model, num_pretrained_tokens)
     return model
 
 

@@ -16,9 +16,12 @@ from m4.distributed.devices import send
 from m4.errors import UsageError, first_line
 from m4.models.attention.reach import Boundaries
 from m4.models.language.attention import BY_DOCUMENT, kept_apart, takes_boundaries
+from m4.models.language.embedding import embedded
 
 # How many of the probe's tokens form its first document.
 _FIRST = 3
+# What a model raises when it is called in a way that it was not written for.
+MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -53,20 +56,29 @@ def measure_traits(model: PreTrainedModel) -> LanguageTraits:
     """
     size = model.get_input_embeddings().num_embeddings
     ids = (torch.arange(9, device=_device(model)) * 7 + 5).remainder(size).unsqueeze(0)
-    try:
-        with probing(model):
-            _switch_to_attention_by_document(model, ids)
-            config, attention = model.config, attention_of(model.config)
-            # Only our attention counts chunks from a document's start, rather than from the row's.
-            miscounts = getattr(config, "attention_chunk_size", None) and attention not in BY_DOCUMENT.values()
-            isolates = not miscounts and _isolates_documents(model, ids)
-            transform = _logit_transform(model, ids[:, :2])
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise UsageError(f"{model.config.model_type} models cannot be composed: {first_line(error)}") from error
+    with refusing(model, "cannot be composed"), probing(model):
+        _check_causality(model, ids)
+        _switch_to_attention_by_document(model, ids)
+        config, attention = model.config, attention_of(model.config)
+        # Only our attention counts chunks from a document's start, rather than from the row's.
+        miscounts = getattr(config, "attention_chunk_size", None) and attention not in BY_DOCUMENT.values()
+        isolates = not miscounts and _isolates_documents(model, ids)
+        transform = _logit_transform(model, ids[:, :2])
     by_document = isolates and (takes_boundaries(model.config) or "flex" in attention_of(model.config))
     # Llama 4 scales queries by their place in the row, from this one on.
     longest = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
     return LanguageTraits(isolates, transform, by_document, longest)
+
+
+@contextmanager
+def refusing(model: PreTrainedModel, verdict: str, advice: str = "") -> Iterator[None]:
+    """Turn whatever a family's own code raises into one line."""
+    try:
+        yield
+    except (UsageError, torch.OutOfMemoryError):
+        raise
+    except MISFITS as error:
+        raise UsageError(f"{model.config.model_type} models {verdict} ({first_line(error)}).{advice}") from error
 
 
 @contextmanager
@@ -97,7 +109,7 @@ def _last_logits(model: PreTrainedModel, ids: Tensor, first: int, **keywords: An
     """Of the tokens after the `first` ones, with their positions counted from zero."""
     positions = ids.new_tensor([[*range(first), *range(ids.shape[1] - first)]])
     keywords = {"position_ids": positions, "use_cache": False} | keywords
-    return model(inputs_embeds=model.get_input_embeddings()(ids), **keywords).logits[0, first:].float()
+    return model(**embedded(model, ids), **keywords).logits[0, first:].float()
 
 
 def _packed_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
@@ -105,6 +117,15 @@ def _packed_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
     documents = send(Boundaries.of([_FIRST, ids.shape[1] - _FIRST]), ids.device)
     with kept_apart(model.config, documents, torch.ones_like(ids, dtype=torch.bool)) as keywords:
         return _last_logits(model, ids, _FIRST, **keywords)
+
+
+def _check_causality(model: PreTrainedModel, ids: Tensor) -> None:
+    """One that sees ahead would learn to copy, and have a fine loss."""
+    rows = ids, torch.cat([ids[:, :_FIRST], ids[:, _FIRST:].flip(1) // 2], dim=1)
+    first, second = (model(input_ids=row, use_cache=False).logits[0].float() for row in rows)
+    change = (first - second).abs()
+    if change[:_FIRST].max() > change[_FIRST:].max() * (1e-4 if model.dtype == torch.float32 else 0.1):
+        raise UsageError(f"This {model.config.model_type} model is not causal: its tokens see those that follow.")
 
 
 def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
@@ -127,7 +148,7 @@ def _switch_to_attention_by_document(model: PreTrainedModel, ids: Tensor) -> Non
         allowed = leak * (1e-2 if model.dtype == torch.float32 else 0.2)
         set_attention(model.config, BY_DOCUMENT[stock])
         # These errors come from code that needs the mask as a tensor.
-        with suppress(AttributeError, TypeError):
+        with suppress(*MISFITS):
             if (_packed_logits(model, ids) - alone).abs().mean() <= allowed and _isolates_documents(model, ids):
                 return
         set_attention(model.config, stock)

@@ -1,0 +1,25 @@
+"""Every type of causal language model that transformers lists. `make test` runs a sample, `make test-families` all."""
+
+import pytest
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.families.shrinking import tiny_model
+from tests.families.trial import try_family
+from tests.tiny import FUSIONS
+
+SAMPLE = {"granitemoehybrid", "gemma3n_text", "gemma4_text", "qwen3_moe", "deepseek_v3", "lfm2", "bert", "rwkv"}
+KINDS = [
+    pytest.param(kind, marks=[] if kind in SAMPLE else [pytest.mark.families])
+    for kind in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+]
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_trains_reloads_and_generates_or_is_refused_in_one_line(backbones, tmp_path, record_property, kind, fusion):
+    stock = tiny_model(kind)
+    if stock is None:
+        assert kind not in SAMPLE
+        record_property("family", (kind, fusion, "unbuilt"))
+        pytest.skip("no tiny model of it could be built")
+    record_property("family", (kind, fusion, try_family(stock, backbones.vision(), fusion, tmp_path)))
