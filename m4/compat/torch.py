@@ -35,6 +35,13 @@ def step_unless(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
         optimizer.step()
 
 
+def adopt_workers(loader_iterator: Any) -> list[Any]:
+    """A loader's processes, which torch's signal handler then no longer watches."""
+    torch.utils.data._utils.signal_handling._remove_worker_pids(id(loader_iterator))
+    loader_iterator._worker_pids_set = False
+    return loader_iterator._workers
+
+
 def stop_workers(loader_iterator: Any) -> None:
     loader_iterator._shutdown_workers()
 

@@ -109,5 +109,10 @@ class Collator:
             tally.counts["images"][segment.source] += 0 if segment.pixels is None else len(segment.pixels)
             tally.epochs[segment.source] = max(tally.epochs[segment.source], segment.epoch + 1)
         tally.skips = [skip for row in rows for skip in row.skips]
-        tally.positions, tally.skipped = sources.size, len(tally.skips)
+        for skip in tally.skips:
+            tally.counts["skipped"][skip.source] += 1
+        for name in ("read", "undecodable"):
+            for source, count in (item for row in rows for item in getattr(row, name).items()):
+                tally.counts[name][source] += count
+        tally.positions = sources.size
         return tally

@@ -34,6 +34,11 @@ class Shard(ABC):
 class Skip:
     origin: str
     reason: str
+    # Its source's place in a mixture.
+    source: int = 0
+
+    def as_json(self) -> dict[str, str]:
+        return {"origin": self.origin, "reason": self.reason}
 
 
 class Dataset:

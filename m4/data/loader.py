@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from m4.compat.torch import stop_workers
 from m4.data.collate import Batch, Collator
 from m4.data.dataset import Dataset
 from m4.data.lane import Cursor, Feed, Lane
 from m4.data.order import Address, shuffled
 from m4.data.packing import Row
+from m4.data.workers import Workers
 from m4.distributed.devices import map_leaves
-from m4.errors import UsageError
+from m4.errors import Outage, UsageError, first_line, is_passing
 
 
 class _Shipped(NamedTuple):
@@ -46,7 +46,7 @@ class Share:
 
 
 @dataclass
-class Lanes(IterableDataset[Share | UsageError]):
+class Lanes(IterableDataset[Share | Exception]):
     feed: Feed
     collate: Collator
     # The lanes to run, and where each starts.
@@ -54,7 +54,7 @@ class Lanes(IterableDataset[Share | UsageError]):
     # The lanes of each micro-batch. A rank with fewer rows than the others has some with none.
     micro_batches: list[list[int]]
 
-    def __iter__(self) -> Iterator[Share | UsageError]:
+    def __iter__(self) -> Iterator[Share | Exception]:
         worker = get_worker_info()
         mine = self._dealt(worker.id, worker.num_workers) if worker else list(self.cursors)
         whole = {n: group for n, group in enumerate(self.micro_batches) if group and set(group) <= set(mine)}
@@ -65,9 +65,11 @@ class Lanes(IterableDataset[Share | UsageError]):
                 batches = {n: self.collate([rows.pop(index) for index in group]) for n, group in whole.items()}
                 share = Share(batches, rows, {index: lane.cursor for index, lane in lanes.items()})
                 yield share.shipped() if worker else share
+        # Raised in a worker, these would arrive wrapped in a traceback.
         except UsageError as error:
-            # Raised in a worker, it would arrive wrapped in a traceback.
             yield error
+        except OSError as error:
+            yield (Outage if is_passing(error) else UsageError)(f"Cannot read the training data: {first_line(error)}")
 
     def _dealt(self, worker: int, workers: int) -> list[int]:
         """Whole micro-batches, unless there are too few of them to keep every worker decoding pictures."""
@@ -83,10 +85,10 @@ class Loader:
     def __init__(self, lanes: Lanes, workers: int, *, pinned: bool = False) -> None:
         self.cursors = dict(lanes.cursors)
         self._lanes, self._workers = lanes, min(workers, len(self.cursors))
-        self._ready: Share | UsageError | None = None
+        self._ready: Share | Exception | None = None
         self._shares: Any = iter(lanes)
         if self._workers:
-            self._shares = iter(
+            self._shares = Workers(
                 DataLoader(
                     lanes,
                     batch_size=None,
@@ -101,7 +103,7 @@ class Loader:
 
     def __next__(self) -> list[Batch]:
         step, self._ready = self._ready or self._gather(), None
-        if isinstance(step, UsageError):
+        if isinstance(step, Exception):
             raise step
         self.cursors = dict(step.cursors)
         return [step.batches[number] for number in sorted(step.batches)]
@@ -112,14 +114,17 @@ class Loader:
 
     def close(self) -> None:
         if self._workers:
-            stop_workers(self._shares)
+            self._shares.close()
 
-    def _gather(self) -> Share | UsageError:
+    def _gather(self) -> Share | Exception:
         step = Share({}, {}, {})
         # Workers answer in turn, each with its lanes.
         for _ in range(max(1, self._workers)):
-            share = next(self._shares)
-            if isinstance(share, UsageError):
+            try:
+                share = next(self._shares)
+            except Exception as error:
+                return error
+            if isinstance(share, Exception):
                 return share
             step = Share(step.batches | share.landed().batches, step.rows | share.rows, step.cursors | share.cursors)
         for number, group in enumerate(self._lanes.micro_batches):

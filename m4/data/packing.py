@@ -1,5 +1,6 @@
 """Filling rows with pieces of documents."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -54,6 +55,10 @@ class Segment:
 class Row:
     segments: list[Segment] = field(default_factory=list)
     skips: list[Skip] = field(default_factory=list)
+    # How many records of each source were read while it was filled. Some of them wait for later rows.
+    read: Counter[int] = field(default_factory=Counter)
+    # How many of the skips were found only when a picture was decoded.
+    undecodable: Counter[int] = field(default_factory=Counter)
 
 
 class Packer:
@@ -66,10 +71,11 @@ class Packer:
 
     def pieces(self, read: Callable[[], Document], source: int, address: Address, origin: str, row: Row) -> list[Piece]:
         """A record's pieces; a bad record has none, and is noted in `row`."""
+        row.read[source] += 1
         try:
             pieces = self.encoder.pieces(read().in_epoch(address.epoch))
         except UsageError as error:
-            row.skips.append(Skip(origin, first_line(error)))
+            row.skips.append(Skip(origin, first_line(error), source))
             return []
         return [Piece(tokens, source, address, origin, number) for number, tokens in enumerate(pieces)]
 
@@ -95,7 +101,8 @@ class Packer:
         try:
             return [self.encoder.pixels(picture) for picture in piece.tokens.pictures]
         except UsageError as error:
-            row.skips.append(Skip(piece.origin, first_line(error)))
+            row.skips.append(Skip(piece.origin, first_line(error), piece.source))
+            row.undecodable[piece.source] += 1
             record = piece.source, piece.address
             self.pending = [other for other in self.pending if (other.source, other.address) != record]
             return None

@@ -11,7 +11,7 @@ from typing import IO, Any
 import fsspec
 from braceexpand import braceexpand
 
-from m4.errors import UsageError, some_of
+from m4.errors import UsageError, is_passing, some_of
 
 SAMPLED_FILES = 16
 SAMPLED_BYTES = 2**18
@@ -49,7 +49,14 @@ class Place:
         return self / ".." if self.name in ("", "..") else Place(os.fspath(Path(self.url).parent))
 
     def is_file(self) -> bool:
-        return self._call("isfile") if self.is_remote else os.path.isfile(self.url)  # noqa: PTH113 (never raises)
+        if self.is_remote:
+            return self._call("isfile")
+        try:
+            return Path(self.url).is_file()
+        except OSError as error:
+            # A record may give any text as a path.
+            _unless_passing(error)
+            return False
 
     def is_dir(self) -> bool:
         return not self.is_file() and self._call("isdir") if self.is_remote else Path(self.url).is_dir()
@@ -76,7 +83,7 @@ class Place:
             system, root = fsspec.url_to_fs(self.url)
             yield from (path.removeprefix(root).lstrip("/") for path in system.find(root))
             return
-        for folder, _, names in os.walk(self.url, followlinks=True):
+        for folder, _, names in os.walk(self.url, onerror=_unless_passing, followlinks=True):
             prefix = Path(folder).relative_to(self.url).as_posix() + "/"
             yield from (prefix.removeprefix("./") + name for name in names)
 
@@ -86,6 +93,11 @@ class Place:
         except (ImportError, ValueError) as error:
             raise UsageError(f"Cannot open {self.url}: {error}") from error
         return getattr(system, method)(path, *args, **kwargs)
+
+
+def _unless_passing(error: OSError) -> None:
+    if is_passing(error):
+        raise error
 
 
 def is_litter(name: str) -> bool:

@@ -1,9 +1,9 @@
-"""Reading a source from end to end before training does: what is in it, and what is wrong with it."""
+"""Reading a source before training does: what is in it, and what is wrong with it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -12,11 +12,14 @@ import numpy as np
 from m4.data.dataset import Dataset, Skip
 from m4.data.document import BadRecord, Document
 from m4.data.encoding import DocumentEncoder
+from m4.data.lane import describe_skips
+from m4.data.order import shuffled
 from m4.data.packing import Row
 from m4.data.settings import Limits
 from m4.errors import UsageError, first_line
 
 RECORDS_AT_ONCE = 64
+SHARDS_TRIED, RECORDS_TRIED = 10, 200
 
 
 def spread(counts: Counter[int]) -> dict[str, int] | None:
@@ -47,7 +50,7 @@ class Findings:
             **{"documents": 0, "images": 0} | self.counts,
             "skipped": len(self.problems),
             "distributions": {name: spread(counts) for name, counts in self.values.items() if counts},
-            "problems": [asdict(problem) for problem in self.problems],
+            "problems": [problem.as_json() for problem in self.problems],
         }
 
 
@@ -99,3 +102,17 @@ def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) 
     with ThreadPoolExecutor() as pool:
         while group := list(islice(records, RECORDS_AT_ONCE)):
             yield from zip(group, pool.map(work, [record for _, record in group]), strict=True)
+
+
+def find_usable_record(name: str, dataset: Dataset, use: Callable[[Document], None]) -> None:
+    """Refuse a source in which `use` fails on every record of a sample. It is judged more closely as it is read."""
+    chance, skips = np.random.default_rng(0), []
+    # The first shard is open already.
+    for number in dict.fromkeys([0, *chance.permutation(dataset.num_shards)[:SHARDS_TRIED].tolist()]):
+        shard = dataset.shard(number)
+        for index in np.sort(shuffled(shard, chance)[:RECORDS_TRIED]).tolist():
+            try:
+                return use(shard.read(index))
+            except UsageError as error:
+                skips.append(Skip(shard.origin(index), first_line(error)))
+    raise UsageError(f"{name} has no usable document among the {len(skips)} that were tried.{describe_skips(skips)}")

@@ -9,7 +9,8 @@ import numpy as np
 from m4.data.dataset import Skip
 from m4.distributed import ranks
 
-COUNTS = ("tokens", "learned_tokens", "documents", "cuts", "images")
+REPORTED = ("tokens", "learned_tokens", "documents", "cuts", "images", "skipped")
+COUNTS = (*REPORTED, "read", "undecodable")
 
 
 @dataclass
@@ -20,7 +21,6 @@ class Tally:
     epochs: np.ndarray
     # Tokens with the padding among them.
     positions: int = 0
-    skipped: int = 0
     skips: list[Skip] = field(default_factory=list)
 
     @classmethod
@@ -29,15 +29,15 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         counts = {name: values + other.counts[name] for name, values in self.counts.items()}
-        totals = self.positions + other.positions, self.skipped + other.skipped, self.skips + other.skips
+        totals = self.positions + other.positions, self.skips + other.skips
         return Tally(counts, np.maximum(self.epochs, other.epochs), *totals)
 
     def over_ranks(self) -> "Tally":
         """Every rank gets the numbers. Only the first learns which records the others skipped."""
-        summed = ranks.summed(np.concatenate([*self.counts.values(), [self.positions, self.skipped]]))
-        counts, (positions, skipped) = np.split(summed[:-2], len(COUNTS)), summed[-2:].tolist()
-        skips = [skip for share in ranks.gather_on_main(self.skips) for skip in share] if skipped else []
-        return Tally(dict(zip(COUNTS, counts, strict=True)), ranks.highest(self.epochs), positions, skipped, skips)
+        summed = ranks.summed(np.concatenate([*self.counts.values(), [self.positions]]))
+        counts = dict(zip(COUNTS, np.split(summed[:-1], len(COUNTS)), strict=True))
+        shares = ranks.gather_on_main(self.skips) if counts["skipped"].any() else []
+        return Tally(counts, ranks.highest(self.epochs), int(summed[-1]), [skip for share in shares for skip in share])
 
     def total(self, name: str) -> int:
         return int(self.counts[name].sum())
@@ -55,8 +55,8 @@ class Tally:
             for index, name in enumerate(names)
             if learned[index]
         }
-        totals = {name: self.total(name) for name in COUNTS}
-        return {"loss": mean(losses.sum(), learned.sum()), **totals, "skipped": self.skipped, "sources": sources}
+        totals = {name: self.total(name) for name in REPORTED}
+        return {"loss": mean(losses.sum(), learned.sum()), **totals, "sources": sources}
 
 
 def mean(total: float, count: float) -> float | None:

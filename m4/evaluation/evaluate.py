@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class Evaluation:
             {"origin": sample.origin, "answers": sample.answers, **own, **{f"blind_{k}": v for k, v in twin.items()}}
             for sample, own, twin in zip(samples, predictions, blind, strict=True)
         ]
-        return report | {"skipped": len(skips), "problems": [asdict(skip) for skip in skips]}, rows
+        return report | {"skipped": len(skips), "problems": [skip.as_json() for skip in skips]}, rows
 
     def scorer(
         self, model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device, data: Dataset

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from m4.errors import UsageError, first_line
+from m4.errors import UsageError, first_line, is_passing
 
 ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
 MAX_PIXELS = 100_000_000
@@ -68,6 +68,8 @@ def _opened(source: ImageInput, max_pixels: int) -> Iterator[Image.Image]:
     except Image.UnidentifiedImageError:
         raise UsageError(f"Cannot decode {name}: its format is unknown.") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+        if is_passing(error):
+            raise
         raise UsageError(f"Cannot decode {name}: {first_line(error)}") from error
 
 

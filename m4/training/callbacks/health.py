@@ -1,33 +1,94 @@
 """Ending a run whose data or gradients have gone bad."""
 
 import logging
+import math
+from collections import deque
 from typing import Any
 
+import numpy as np
+
 from m4.data.lane import describe_skips
-from m4.errors import UsageError
+from m4.data.settings import source_names
+from m4.errors import UsageError, some_of
 from m4.training.callbacks import Callback
+from m4.training.status import FINISHED
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-# The share of bad records is not judged on fewer than this many.
-FEWEST_RECORDS_JUDGED = 20
+RECORDS_JUDGED = 1000
+# On fewer records than that, a share may exceed the limit by this many standard deviations.
+DOUBT = 3
+_COUNTED = ("read", "skipped", "undecodable", "documents")
+
+
+class Window:
+    """A source's latest records, in whole steps."""
+
+    def __init__(self) -> None:
+        self._steps: deque[np.ndarray] = deque()
+        self._sums = np.zeros(len(_COUNTED), dtype=np.int64)
+
+    def add(self, counts: np.ndarray) -> None:
+        """A step's, in the order of `_COUNTED`."""
+        if counts.any():
+            self._steps.append(counts)
+        self._sums += counts
+        while self._steps and self._sums[0] - self._steps[0][0] >= RECORDS_JUDGED:
+            self._sums -= self._steps.popleft()
+
+    def judged(self) -> tuple[float, float]:
+        """How many records, and how many of them bad. Packing reads ahead, but decodes pictures only as it goes."""
+        read, skipped, undecodable, documents = self._sums.tolist()
+        unreadable, decoded = skipped - undecodable, documents + undecodable
+        counted = min(1, decoded / (read - unreadable)) if read > unreadable else 1
+        return unreadable * counted + decoded, unreadable * counted + undecodable
+
+    def exceeds(self, share: float) -> bool:
+        count, bad = self.judged()
+        variance = count * share * (1 - share) * max(0, 1 - count / RECORDS_JUDGED)
+        return bad > count * share + DOUBT * math.sqrt(variance)
 
 
 class Health(Callback):
+    """Each launch judges its own records, so a run goes on once its data has been mended."""
+
+    def __init__(self) -> None:
+        # For each source, whether any of it has been learned.
+        self._used: list[bool] = []
+
+    def state_dict(self) -> Any:
+        return self._used
+
+    def load_state_dict(self, state: Any) -> None:
+        self._used = state
+
+    def on_start(self, run: Trainer) -> None:
+        self._names = source_names(run.settings.data.train)
+        self._windows = [Window() for _ in self._names]
+        # The first release's checkpoints do not say.
+        self._used = self._used or [run.step > 0] * len(self._names)
+
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
-        progress, allowed = run.progress, run.settings.data.max_skipped_share
-        seen = progress.documents + progress.skipped_records
-        if run.tally.skipped and progress.skipped_records > allowed * max(seen, FEWEST_RECORDS_JUDGED):
-            raise UsageError(
-                f"{progress.skipped_records} of {seen} records were bad, more than data.max_skipped_share={allowed}:"
-                f"{describe_skips(run.tally.skips)}"
-            )
-        bad = progress.nonfinite_in_a_row
-        if bad > run.settings.train.max_nonfinite_steps:
-            raise UsageError(
-                f"The loss or its gradient was not finite in the {bad} steps up to {run.step}; the weights are as "
-                "before them. Lower train.lr, or go back with train.resume_from_step and train.skip_batches."
-            )
-        if bad:
+        counts, allowed = run.tally.counts, run.settings.data.max_skipped_share
+        self._used = (self._used | (counts["learned_tokens"] > 0)).tolist()
+        for source, window in enumerate(self._windows):
+            window.add(np.array([counts[name][source] for name in _COUNTED]))
+            if counts["skipped"][source] and window.exceeds(allowed):
+                reasons = describe_skips([skip for skip in run.tally.skips if skip.source == source])
+                count, bad = window.judged()
+                raise UsageError(
+                    f"{bad / count:.0%} of the last {count:.0f} records of {self._names[source]} were "
+                    f"bad, more than data.max_skipped_share={allowed}:{reasons}"
+                )
+        if run.progress.nonfinite_in_a_row > run.settings.train.max_nonfinite_steps:
+            raise run.divergence()
+        if run.progress.nonfinite_in_a_row:
             logger.warning("Step %d had a non-finite loss or gradient, and changed nothing.", run.step)
+
+    def on_end(self, run: Trainer, status: str) -> None:
+        unused = [name for name, used in zip(self._names, self._used, strict=True) if not used]
+        if status == FINISHED and unused:
+            logger.warning("Nothing of %s was trained on. Raise its weight, or train for longer.", some_of(unused))
+        if status == FINISHED and (lost := run.step - run.progress.updates):
+            logger.warning("%d of the %d steps were not finite, and changed nothing.", lost, run.step)
