@@ -103,7 +103,15 @@ def scaling(measure: Measure, tolerance: float) -> Rows:
         )
 
 
-CASES = {case.__name__: case for case in (pretraining, finetuning, decoding, loading, ranking, scaling)}
+def saving(measure: Measure, tolerance: float) -> Rows:
+    behind, ahead = (measure("saving.saving", in_background) for in_background in (1, 0))
+    name = f"Saving {behind['bytes'] / 1e9:.1f} GB at 100 MB/s, seconds"
+    yield compared(f"{name} of stall, against the whole write", behind["stall"], ahead["stall"], "under 0.2", 2)
+    lost = behind["stall"] + behind["slowing"]
+    yield compared(f"{name} lost in all, with the slower steps beside it", lost, ahead["stall"], "", 2)
+
+
+CASES = {case.__name__: case for case in (pretraining, finetuning, decoding, loading, ranking, scaling, saving)}
 
 
 def work(function: str, out: str, data: str, scratch: str, device: str, *numbers: str) -> None:

@@ -2,12 +2,13 @@
 
 import logging
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from m4 import files
+from m4 import files, ownership
 from m4.errors import UsageError
 from m4.export import idefics, idefics3
 from m4.export.check import StockFormat, check_same_answers
@@ -18,13 +19,8 @@ from m4.models.loading.own_code import trust_code
 from m4.models.loading.sources import Source
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training.checkpoints.as_model import (
-    export_checkpoint,
-    find_checkpoint,
-    load_model,
-    model_from_checkpoint,
-    write_summary,
-)
+from m4.training.checkpoints.as_model import find_checkpoint, load_model, model_from_checkpoint
+from m4.training.checkpoints.exporting import export_checkpoint, write_summary
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +30,7 @@ STOCK_FORMATS: dict[str, StockFormat] = {"idefics": idefics, "idefics3": idefics
 def export(source: str | Path, out: Path, format: str = "vloom", trust_remote_code: bool = False) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
-    checkpoint, out = find_checkpoint(source), out.absolute()
+    checkpoint, out = find_checkpoint(source), out.resolve()
     if checkpoint and format == "vloom":
         # No code would run here, but the export would pass it on.
         trust_code(
@@ -49,8 +45,10 @@ def export(source: str | Path, out: Path, format: str = "vloom", trust_remote_co
         "trust_remote_code": trust_remote_code,
     }
     model = model_from_checkpoint(checkpoint, **options) if checkpoint else load_model(source, **options)
-    processor, partial = VLOOMProcessor.for_model(model), files.begin_folder(out)
-    try:
+    processor = VLOOMProcessor.for_model(model)
+    with files.writing_to(out), ExitStack() as stack:
+        partial = files.begin_folder(out)
+        stack.callback(shutil.rmtree, partial, ignore_errors=True)
         if format == "vloom":
             model.save_pretrained(partial)
             processor.save_pretrained(partial)
@@ -61,9 +59,7 @@ def export(source: str | Path, out: Path, format: str = "vloom", trust_remote_co
             write_summary(checkpoint, partial)
         elif Path(source, TRAINING_FILE).is_file():
             shutil.copy(Path(source, TRAINING_FILE), partial)
-        files.publish_folder(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        ownership.publish(out)
 
 
 def _write_stock_folder(model: VLOOMForCausalLM, processor: VLOOMProcessor, format: str, folder: Path) -> float:

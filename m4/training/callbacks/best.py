@@ -1,19 +1,18 @@
 """Keeping the best model so far, and finishing when there has been no better one for a while."""
 
-import json
 import logging
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from m4 import ownership
 from m4.distributed import ranks
 from m4.errors import UsageError, suggestion
-from m4.hub.models import TRAINING_FILE
 from m4.training.callbacks import Callback
-from m4.training.checkpoints.as_model import export_checkpoint
-from m4.training.checkpoints.checkpoint import Checkpoint, checkpoint_path
-from m4.training.checkpoints.run_folder import place_aside
+from m4.training.checkpoints.checkpoint import Checkpoint, checkpoint_path, step_of
+from m4.training.checkpoints.exporting import export_checkpoint, exported_step
 from m4.training.config.settings import RunSettings
 from m4.training.trainer import Trainer
 
@@ -38,6 +37,12 @@ def check_watched_metric(run: RunSettings, *, has_own_metrics: bool) -> None:
         )
 
 
+def check_best_is_ours(run: RunSettings) -> None:
+    best = Path(run.train.output_dir) / BEST
+    if run.train.keep_best and best.exists() and exported_step(best) is None:
+        raise UsageError(f"train.keep_best would replace {best}, which this run did not write. Move it.")
+
+
 class Best(Callback):
     """Every rank has one, and they all go by the first rank's metrics."""
 
@@ -47,6 +52,10 @@ class Best(Callback):
         self._lowest = told == ":min" if told else bool(re.search("loss|error|perplexity", self._name))
         self.value: float | None = None
         self.step = self.waited = 0
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.waited >= (self._settings.patience or math.inf)
 
     def state_dict(self) -> Any:
         return {"metric": [self._name, self._lowest], "value": self.value, "step": self.step, "waited": self.waited}
@@ -60,7 +69,7 @@ class Best(Callback):
         if self._settings.keep_best and ranks.on_main(lambda: self._make_way(run.folder)) and self.step:
             # The run went back to an earlier step, or was killed between a checkpoint and its export.
             if ranks.on_main(checkpoint_path(run.folder, self.step).exists):
-                self._export(checkpoint_path(run.folder, self.step), run.folder)
+                _export(checkpoint_path(run.folder, self.step), run.folder)
             else:
                 logger.warning("The model of step %d is gone, so the search for the best starts anew.", self.step)
                 self.value, self.step, self.waited = None, 0, 0
@@ -83,8 +92,8 @@ class Best(Callback):
         self._finish_if_out_of_patience(run)
 
     def on_save(self, run: Trainer, checkpoint: Path) -> None:
-        if self._settings.keep_best and run.step == self.step:
-            self._export(checkpoint, run.folder)
+        if self._settings.keep_best and step_of(checkpoint) == self.step:
+            run.saver.jobs.add(partial(_export, checkpoint, run.folder))
 
     def _value_in(self, metrics: dict[str, Any], step: int) -> float | None:
         if self._name not in metrics:
@@ -93,22 +102,31 @@ class Best(Callback):
         return math.nan if metrics[self._name] is None else float(metrics[self._name])
 
     def _finish_if_out_of_patience(self, run: Trainer) -> None:
-        if self._settings.patience and self.waited >= self._settings.patience and not run.is_last_step:
+        if self.is_out_of_patience and not run.is_last_step:
             logger.info("Finishing early: %s has not improved since step %d.", self._name, self.step)
             run.finish()
 
     def _make_way(self, folder: Path) -> bool:
-        """Set aside a `best/` of another step than ours. Returns whether there is none now."""
-        if not (folder / BEST).exists():
-            return True
-        if not (folder / BEST / TRAINING_FILE).is_file():
-            raise UsageError(f"train.keep_best would replace {folder / BEST}, which this run did not write. Move it.")
-        if json.loads((folder / BEST / TRAINING_FILE).read_bytes())["metrics"]["steps"] == self.step:
-            return False
-        logger.warning("The earlier best model is now in %s.", (folder / BEST).rename(place_aside(folder) / BEST))
-        return True
+        """Set aside a `best/` that ours will not simply replace. Returns whether ours has yet to be written."""
+        ownership.finish_replacing(folder / BEST)
+        step = exported_step(folder / BEST)
+        if (
+            step is not None
+            and step != self.step
+            and (step > self.step or not checkpoint_path(folder, self.step).exists())
+        ):
+            aside = (folder / BEST).rename(ownership.place_aside(folder) / BEST)
+            logger.warning("The earlier best model is now in %s.", aside)
+        return step != self.step
 
-    def _export(self, path: Path, folder: Path) -> None:
-        checkpoint = Checkpoint.open(path)
-        weights = checkpoint.weights()
-        ranks.on_main(lambda: export_checkpoint(checkpoint, folder / BEST, weights))
+
+def export_if_missing(run: RunSettings, last: Checkpoint) -> None:
+    """For a run that has finished. Every rank calls this."""
+    folder, step = Path(run.train.output_dir), last.callbacks.get("Best.0", {}).get("step", 0)
+    best = checkpoint_path(folder, step)
+    if run.train.keep_best and ranks.on_main(lambda: best.exists() and not (folder / BEST).exists()):
+        _export(best, folder)
+
+
+def _export(checkpoint: Path, folder: Path) -> None:
+    export_checkpoint(Checkpoint.open(checkpoint), folder / BEST)

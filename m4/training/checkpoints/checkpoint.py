@@ -5,13 +5,15 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from m4 import files
+from m4 import files, ownership
 from m4.distributed import ranks, zero
+from m4.distributed.background import Background
 from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
 from m4.training import adapters
@@ -67,8 +69,13 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         """Verifies the checkpoint's own files; every rank calls this."""
-        store = Store.open(folder)
+        store = ranks.together(lambda: Store.open(folder))
         store.verify()
+        return ranks.together(lambda: cls._read(store))
+
+    @classmethod
+    def _read(cls, store: Store) -> "Checkpoint":
+        folder = store.folder
         state = json.loads((folder / STATE_FILE).read_bytes())
         frozen_folder = folder.absolute().parent.parent / "frozen"
         try:
@@ -110,6 +117,10 @@ def list_checkpoints(run_folder: Path) -> dict[int, Path]:
 
 def checkpoint_path(run_folder: Path, step: int) -> Path:
     return run_folder / "checkpoints" / f"step-{step}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def newest_checkpoint(run_folder: Path) -> Checkpoint | None:
@@ -155,7 +166,7 @@ def save_frozen(
 class Extras:
     """What a checkpoint holds beside the trained weights and the optimiser's state. The first rank's count."""
 
-    # The run's `identity`, its `callbacks`' state, and what its `code` is called in the checkpoint.
+    # The run's `identity` and its `frozen` weights', its `callbacks`' state, and what its `code` is called here.
     notes: dict[str, Any]
     write_code: Callable[[Path], None]
     # Entries of the state dict that change without being trained.
@@ -163,11 +174,10 @@ class Extras:
 
 
 def save_checkpoint(
-    run_folder: Path, model: nn.Module, engine: Engine, progress: Progress, extras: Extras, keep: int
+    run_folder: Path, model: nn.Module, engine: Engine, progress: Progress, extras: Extras, jobs: Background | None
 ) -> None:
     def describe(folder: Path) -> None:
-        frozen = Store.open(run_folder / "frozen").identity
-        state = {"frozen": frozen, "adapters": adapters.merge_recipe(model), "progress": asdict(progress)}
+        state = {"adapters": adapters.merge_recipe(model), "progress": asdict(progress)}
         (folder / STATE_FILE).write_text(json.dumps(state | extras.notes))
         extras.write_code(folder)
 
@@ -177,12 +187,28 @@ def save_checkpoint(
             if name in extras.changing:
                 yield name, ranks.on_main(zero.read(tensor).clone)
 
-    def prune() -> None:
-        for folder in list(list_checkpoints(run_folder).values())[:-keep]:
-            files.remove_folder(folder)
-
-    with tensor_store.writing(checkpoint_path(run_folder, progress.step)) as writer:
+    with tensor_store.writing(checkpoint_path(run_folder, progress.step), jobs) as writer:
+        writer.check = partial(_check_finite, progress.step, trainable(model).keys())
         writer.add_files(describe)
         writer.add_tensors("weights", weights())
         save_optimizer(writer, trainable(model), engine)
-    ranks.on_main(prune)
+
+
+def _check_finite(step: int, trained: Collection[str], kind: str, tensors: dict[str, Tensor]) -> None:
+    spoilt = [
+        name
+        for name, tensor in tensors.items()
+        if kind == "weights" and name in trained and not tensor.isfinite().all()
+    ]
+    if spoilt:
+        raise UsageError(f"After step {step}, {spoilt[0]} is not finite, so nothing was saved. Lower train.lr.")
+
+
+def prune(run_folder: Path, keep: int) -> None:
+    """A checkpoint in which someone has put or changed a file stays."""
+    try:
+        for folder in list(list_checkpoints(run_folder).values())[:-keep]:
+            if not folder.is_symlink() and not ownership.foreign_in(folder):
+                files.remove_folder(folder)
+    except OSError as error:
+        logger.warning("Cannot remove an old checkpoint: %s", error)

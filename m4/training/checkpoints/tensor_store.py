@@ -6,19 +6,23 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from m4 import files
+from m4 import files, ownership
 from m4.distributed import ranks
-from m4.errors import UsageError, first_line
+from m4.distributed.background import Background
+from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
+from m4.ownership import MANIFEST
 
+T = TypeVar("T")
 FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
 FILE_BYTES = 2 * 2**30
 
 
@@ -27,10 +31,17 @@ class Damaged(UsageError):
 
 
 class StoreWriter:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.hashes: dict[str, str] = {}
-        self._failure: Exception | None = None
+    """Files are written by `jobs`, so that all ranks write at the same time, while they gather what comes next."""
+
+    def __init__(self, path: Path, jobs: Background, *, copies: bool) -> None:
+        """With `copies`, it holds a rank's whole share and never waits. Without, it holds two files' worth at most."""
+        self._path, self._folder, self._jobs, self._copies = path, files.partial_path(path), jobs, copies
+        self._hashes: dict[str, str] = {}
+        self._count = 0
+        # It may refuse a file's tensors, given with their kind.
+        self.check: Callable[[str, dict[str, Tensor]], None] = lambda kind, tensors: None
+        self._failure: BaseException | None = None
+        self._add(lambda: ranks.on_main(lambda: self._as_one_line(files.begin_folder, path)))
 
     def add_tensors(self, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self.add_mixed((kind, name, tensor) for name, tensor in tensors)
@@ -43,53 +54,82 @@ class StoreWriter:
             owner = loads.index(min(loads))
             loads[owner] += tensor.nbytes
             if owner == ranks.rank():
-                held.setdefault(kind, {})[name] = tensor.detach().cpu().contiguous()
+                held.setdefault(kind, {})[name] = tensor.detach().to("cpu", copy=self._copies).contiguous()
                 size += tensor.nbytes
             while held and size >= FILE_BYTES:
-                size -= self._flush(*held.popitem())
+                size -= self._hand_over(*held.popitem())
         for kind in held:
-            self._flush(kind, held[kind])
+            self._hand_over(kind, held[kind])
 
     def add_files(self, write: Callable[[Path], object]) -> None:
-        """Small files, which the first rank writes."""
-        ranks.on_main(lambda: write(self.folder) and None)
+        """Small files, of the first rank's. They are made now, and reach the run's storage with the rest."""
 
-    def finish(self) -> dict[str, str]:
-        if self._failure:
-            raise OSError(first_line(self._failure))
-        return self.hashes
+        def made() -> dict[str, bytes]:
+            with TemporaryDirectory() as scratch:
+                write(Path(scratch))
+                return {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
 
-    def _flush(self, kind: str, held: dict[str, Tensor]) -> int:
-        path = self.folder / f"{kind}-{ranks.rank():05}-{len(self.hashes):03}.safetensors"
+        contents = ranks.together(lambda: self._as_one_line(made) if ranks.is_main() else {})
+        for name, content in contents.items():
+            self._add(partial(self._write, name, partial(Path.write_bytes, data=content)))
+
+    def finish(self) -> None:
+        """The last job. The folder gets its name once all ranks have written everything."""
+
+        def outcome() -> dict[str, str]:
+            if self._failure:
+                raise self._failure
+            return self._hashes
+
         try:
-            if not self._failure:
-                save_file(held, path, {"format": "pt"})
-                files.flush(path)
-                self.hashes[path.name] = files.sha256(path)
-        except (OSError, SafetensorError) as error:
-            # Kept for later: the other ranks need this one for the remaining gathers.
-            self._failure = error
+            hashes = {name: value for written in ranks.on_each(outcome) for name, value in written.items()}
+            ranks.on_main(lambda: self._as_one_line(self._publish, hashes))
+        finally:
+            if ranks.is_main():
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _hand_over(self, kind: str, held: dict[str, Tensor]) -> int:
+        if not self._copies:
+            self._jobs.join()
+        name, self._count = f"{kind}-{ranks.rank():05}-{self._count:03}.safetensors", self._count + 1
+        self._add(partial(self.check, kind, held))
+        self._add(partial(self._write, name, lambda path: save_file(held, path, {"format": "pt"})))
         return sum(tensor.nbytes for tensor in held.values())
+
+    def _add(self, job: Callable[[], object]) -> None:
+        def attempt() -> None:
+            try:
+                if not self._failure:
+                    self._as_one_line(job)
+            except BaseException as error:
+                # Kept for the end, where the ranks learn of it together.
+                self._failure = error
+
+        self._jobs.add(attempt)
+
+    def _write(self, name: str, write: Callable[[Path], object]) -> None:
+        write(self._folder / name)
+        files.flush(self._folder / name)
+        self._hashes[name] = files.sha256(self._folder / name)
+
+    def _publish(self, hashes: dict[str, str]) -> None:
+        manifest = {"format_version": FORMAT_VERSION, "sha256": dict(sorted(hashes.items()))}
+        (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        ownership.publish(self._path)
+
+    def _as_one_line(self, action: Callable[..., T], *arguments: Any) -> T:
+        with files.writing_to(self._path):
+            return action(*arguments)
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[StoreWriter]:
-    """Every rank enters. `path` appears only once all have written everything."""
-
-    def publish(hashes: dict[str, str]) -> None:
-        small = {file.name: files.sha256(file) for file in writer.folder.iterdir() if file.name not in hashes}
-        manifest = {"format_version": FORMAT_VERSION, "sha256": dict(sorted((hashes | small).items()))}
-        (writer.folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
-        files.publish_folder(path)
-
-    try:
-        writer = StoreWriter(ranks.on_main(lambda: files.begin_folder(path)))
-        yield writer
-        written = ranks.on_each(writer.finish)
-        ranks.on_main(lambda: publish({name: value for hashes in written for name, value in hashes.items()}))
-    except OSError as error:
-        shutil.rmtree(files.partial_path(path), ignore_errors=True)
-        raise UsageError(f"Cannot write {path}: {first_line(error)}. What was saved before is intact.") from error
+def writing(path: Path, background: Background | None = None) -> Iterator[StoreWriter]:
+    """Every rank enters. With a `background`, the tensors are copied, and `path` appears when that is done."""
+    jobs = background or Background()
+    yield (writer := StoreWriter(path, jobs, copies=background is not None))
+    jobs.add(writer.finish)
+    if background is None:
+        jobs.finish()
 
 
 @dataclass(frozen=True)
@@ -102,7 +142,7 @@ class Store:
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             version, hashes = int(manifest["format_version"]), dict(manifest["sha256"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{folder / MANIFEST} is missing or unreadable.") from error
         if version > FORMAT_VERSION:
             raise UsageError(f"{folder} has format {version}; this m4 reads up to {FORMAT_VERSION}. Upgrade m4.")
@@ -122,7 +162,7 @@ class Store:
                 if not (self.folder / name).is_file() or files.sha256(self.folder / name) != self.hashes[name]:
                     raise Damaged(f"{self.folder / name} is missing or damaged.")
 
-        ranks.on_each(check)
+        ranks.together(check)
 
     def tensors(self, kind: str) -> WeightFiles:
         return WeightFiles.of(str(self.folder), [self.folder / n for n in self.hashes if n.startswith(f"{kind}-")])

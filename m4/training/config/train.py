@@ -141,7 +141,9 @@ class TrainSettings(Settings):
     save_every: NonNegativeInt = 1000
     """Steps between checkpoints. The last step, and a stop, always have one."""
     keep_checkpoints: PositiveInt = 3
-    """Older ones are deleted."""
+    """Older ones are deleted, once a newer one's weights have given a finite loss."""
+    background_saves: bool = True
+    """Write checkpoints while training goes on, from a copy of each rank's share in host memory."""
     resume_from_step: PositiveInt | None = None
     """Go back to this checkpoint, once. Later ones are set aside in `abandoned/`."""
     skip_batches: list[tuple[PositiveInt, PositiveInt]] = []

@@ -1,0 +1,125 @@
+"""Writing a checkpoint out as a folder for `from_pretrained`."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from m4 import files, ownership
+from m4.code import own_name_of
+from m4.distributed import ranks
+from m4.hub.models import TRAINING_FILE, public_name
+from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
+from m4.training.checkpoints.as_model import CONFIG_FILE
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.checkpoints.tensor_store import FILE_BYTES
+from m4.training.config.file import read_run
+from m4.training.logs import METRICS_FILE, read_lines
+
+# Several ranks cut a model into at least so many files, but into none smaller than this.
+FEWEST_SHARED_FILES = 8
+SMALLEST_FILE_BYTES = 2**26
+
+
+def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
+    """Every rank calls this. No model is built: each rank copies a share of the tensors, a file's worth at a time."""
+    weights, partial = checkpoint.weights(), files.partial_path(out)
+    names = list(weights.file_of)
+    mine = names[ranks.rank() :: ranks.world_size()]
+    sizes = ranks.interleaved(ranks.on_each(lambda: [weights.read(name).nbytes for name in mine]))
+    groups = _grouped(dict(zip(names, sizes, strict=True)))
+
+    @files.writing_to(out)
+    def begin() -> None:
+        files.begin_folder(out)
+
+    @files.writing_to(out)
+    def write_share() -> None:
+        for filename in list(groups)[ranks.rank() :: ranks.world_size()]:
+            save_file({name: weights.read(name) for name in groups[filename]}, partial / filename, {"format": "pt"})
+            files.flush(partial / filename)
+
+    @files.writing_to(out)
+    def publish() -> None:
+        for file in _description(checkpoint):
+            shutil.copyfile(file, partial / file.name)
+        if len(groups) > 1:
+            file_of = {name: filename for filename, group in groups.items() for name in group}
+            index = {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of}
+            (partial / INDEX_FILE).write_text(json.dumps(index))
+        write_summary(checkpoint, partial)
+        ownership.write_receipt(partial)
+        ownership.publish(out)
+
+    try:
+        ranks.on_main(begin)
+        ranks.together(write_share)
+        ranks.on_main(publish)
+    finally:
+        if ranks.is_main():
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def exported_step(folder: Path) -> int | None:
+    """The step whose model a folder holds, if a run wrote it."""
+    try:
+        return int(json.loads((folder / TRAINING_FILE).read_bytes())["metrics"]["steps"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _grouped(sizes: dict[str, int]) -> dict[str, list[str]]:
+    """The tensors of each file."""
+    limit = FILE_BYTES
+    if ranks.world_size() > 1:
+        limit = min(limit, max(SMALLEST_FILE_BYTES, sum(sizes.values()) // FEWEST_SHARED_FILES))
+    groups: list[list[str]] = [[]]
+    size = 0
+    for name, nbytes in sizes.items():
+        if size and size + nbytes > limit:
+            groups, size = [*groups, []], 0
+        groups[-1].append(name)
+        size += nbytes
+    if len(groups) == 1:
+        return {SINGLE_FILE: groups[0]}
+    return {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
+
+
+def _description(checkpoint: Checkpoint) -> list[Path]:
+    """The files beside a model's weights. A checkpoint has the latest of a user's code, with a config that names it."""
+    frozen, own = checkpoint.frozen, checkpoint.store
+    found = {name: frozen.folder / name for name in frozen.hashes if not name.endswith((".safetensors", ".py"))}
+    if CONFIG_FILE in own.hashes:
+        code = json.loads((own.folder / CONFIG_FILE).read_bytes())["code_files"]
+        found |= {name: own.folder / name for name in own.hashes if name in (CONFIG_FILE, *code)}
+    return list(found.values())
+
+
+def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
+    """For a model card. It names no path on this machine."""
+    if not (run_folder / "config.yaml").is_file():
+        return None
+    run = read_run(run_folder / "config.yaml")
+    lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
+    latest = {key: line[key] for line in lines for key in ("loss", "val_loss", "val_blind_gap") if line.get(key)}
+    settings = run.train.model_dump(
+        include={"global_batch_size", "epochs", "lr", "schedule", "weight_decay", "precision", "seed"},
+        exclude_none=True,
+    )
+    described = run_folder / "frozen" / CONFIG_FILE
+    return {
+        "prompt_form": json.loads(described.read_bytes()).get("prompt_form") if described.is_file() else None,
+        "data": [
+            {"name": source.name or public_name(source.path), "weight": source.weight} for source in run.data.train
+        ],
+        "settings": {"seq_len": run.data.seq_len, "optimizer": own_name_of(run.train.optimizer), **settings},
+        "metrics": {"steps": step, "tokens": sum(line["tokens"] for line in lines)}
+        | {k: round(v, 4) for k, v in latest.items()},
+    }
+
+
+def write_summary(checkpoint: Checkpoint, folder: Path) -> None:
+    if summary := training_summary(checkpoint.frozen.folder.parent, checkpoint.progress.step):
+        (folder / TRAINING_FILE).write_text(json.dumps(summary, indent=1))
