@@ -1,9 +1,10 @@
 """The base of every group of settings: typed, closed to unknown keys, with readable errors."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from m4.errors import UsageError, suggestion
 
@@ -25,6 +26,27 @@ class Settings(BaseModel):
             for kind in (field.annotation, *get_args(field.annotation)):
                 if isinstance(kind, type) and issubclass(kind, Settings):
                     yield from (f"{name}.{key}" for key in kind.dotted_keys())
+
+    @classmethod
+    def takes(cls, dotted: str) -> Callable[[Any], bool]:
+        """Whether a value has a type that a key takes. Below a free-form key, any has."""
+        name, _, rest = re.sub(r"\.\d+(?=\.|$)", "", dotted).partition(".")
+        field = cls.model_fields.get(name)
+        if field is None:
+            return lambda _: True
+        if rest:
+            kinds = (field.annotation, *get_args(field.annotation))
+            inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)]
+            return inner[0].takes(rest) if inner else lambda _: True
+
+        def fits(value: Any) -> bool:
+            try:
+                TypeAdapter(field.rebuild_annotation()).validate_python(value)
+            except ValueError:
+                return False
+            return True
+
+        return fits
 
     @classmethod
     def _explain(cls, problem: Any) -> str:

@@ -1,7 +1,7 @@
 """Reading a run's YAML file and its `a.b=value` overrides."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import yaml
 
 from m4.data.settings import Limits, SourceSettings, as_sources
 from m4.errors import UsageError, some_of
+from m4.schema import Settings
 from m4.training.config.settings import RunSettings
 
 
@@ -89,7 +90,7 @@ def load_source(path: str, changes: Sequence[str] = ()) -> tuple[SourceSettings,
     """A source named on the command line. `changes` set its settings and the limits."""
     values: dict[str, Any] = {"path": path}
     for change in changes:
-        apply_override(values, change)
+        apply_override(values, change, SourceSettings)
     limits = {name: values.pop(name) for name in Limits.model_fields if name in values}
     return SourceSettings.parse(values), Limits.parse(limits)
 
@@ -112,9 +113,27 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError:
+        raise UsageError(f"{origin} is nested too deeply to be read.") from None
 
 
-def apply_override(values: dict[str, Any], override: str) -> None:
+def _typed(text: str, origin: str, fits: Callable[[Any], bool]) -> Any:
+    """An override is YAML, but text stays as it was typed: `run #2` has no comment, and `007` may be a name."""
+    try:
+        value = _parse(text, origin)
+    except UsageError:
+        # Where a list or a mapping would do, it is more likely a mistyped one.
+        if fits(text) and not (text.startswith(("[", "{")) and (fits([text]) or fits({}))):
+            return text
+        raise
+    is_quoted = isinstance(value, str) and text[0] in "\"'" and text[-1] == text[0]
+    is_text = isinstance(value, str) or (value is None and text.strip().lower() not in ("", "~", "null"))
+    if is_quoted or not fits(text):
+        return value
+    return text if is_text or not (fits(value) or fits([text]) or fits({})) else value
+
+
+def apply_override(values: dict[str, Any], override: str, settings: type[Settings] = RunSettings) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise UsageError(f"{override!r} is not an override. Write it as in train.lr=1e-4.")
@@ -127,7 +146,7 @@ def apply_override(values: dict[str, Any], override: str) -> None:
         elif not isinstance(node, dict):
             raise UsageError(f"Cannot set {dotted}: {'.'.join(parents[:depth])} has no entry {key!r}.")
         if depth == len(parents):
-            node[place] = _parse(text, dotted)
+            node[place] = _typed(text, dotted, settings.takes(dotted))
         elif isinstance(node, dict) and node.get(place) is None:
             node[place] = {}
         node = node[place]
