@@ -7,14 +7,15 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from m4.errors import first_line
-from m4.hub.client import HubUnavailable
+from m4.errors import Outage, first_line
 from m4.hub.models import push_model
 from m4.hub.upload import Destination
 from m4.training.callbacks import Callback
+from m4.training.checkpoints.checkpoint import step_of
 from m4.training.checkpoints.sharing import push_checkpoint
 from m4.training.config.settings import HubSettings
 from m4.training.status import FINISHED
@@ -38,7 +39,8 @@ class BackgroundPusher(Callback):
         shutil.rmtree(run_folder / ".pushing", ignore_errors=True)
 
     def on_save(self, run: Trainer, checkpoint: Path) -> None:
-        step, last = run.step, run.is_last_step
+        step = step_of(checkpoint)
+        last = run.is_last_step and step == run.step
         if not last and step % (self._settings.every or 1):
             return
         if not last and self._jobs.qsize() >= MOST_WAITING:
@@ -49,11 +51,14 @@ class BackgroundPusher(Callback):
         try:
             shutil.copytree(checkpoint, kept, copy_function=os.link)
         except OSError:
-            self._add(f"step {step}", partial(push_checkpoint, checkpoint, self._folder, self._destination), None)
+            self._add(f"step {step}", partial(self._push, checkpoint), None)
         else:
-            self._add(f"step {step}", partial(push_checkpoint, kept, self._folder, self._destination), kept)
+            self._add(f"step {step}", partial(self._push, kept), kept)
 
     def on_end(self, run: Trainer, status: str) -> None:
+        self.push_last(status)
+
+    def push_last(self, status: str) -> None:
         if status == FINISHED:
             self._add("the model", partial(push_model, self._folder / "final", self._destination, tag="final"), None)
         if self._thread.is_alive():
@@ -61,6 +66,11 @@ class BackgroundPusher(Callback):
             self._thread.join(None if status == FINISHED else SECONDS_FOR_LAST_PUSH)
         if self._thread.is_alive():
             logger.warning("Leaving a push unfinished. `vloom push` can send the checkpoint later.")
+
+    def _push(self, checkpoint: Path) -> None:
+        repo = push_checkpoint(checkpoint, self._folder, self._destination)
+        if self._settings.keep:
+            replace(self._destination, repo=repo).keep_newest(self._settings.keep)
 
     def _add(self, what: str, job: Callable[[], object], scratch: Path | None) -> None:
         self._jobs.put((what, job, scratch))
@@ -75,7 +85,7 @@ class BackgroundPusher(Callback):
                     job()
                     break
                 except Exception as error:
-                    if pause is None or not isinstance(error, HubUnavailable):
+                    if pause is None or not isinstance(error, Outage):
                         logger.warning("Could not push %s: %s", what, first_line(error))
                         break
                     time.sleep(pause)

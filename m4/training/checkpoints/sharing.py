@@ -3,18 +3,21 @@
 import hashlib
 import json
 import logging
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from m4.code import write_files
+from m4.errors import UsageError
 from m4.hub import download
 from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
-from m4.training.checkpoints.as_model import find_checkpoint, training_summary
-from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints
-from m4.training.checkpoints.tensor_store import MANIFEST
+from m4.ownership import MANIFEST
+from m4.training.checkpoints.as_model import find_checkpoint
+from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, step_of
+from m4.training.checkpoints.exporting import training_summary
 from m4.training.config.file import apply_override
 from m4.training.config.settings import RunSettings
 from m4.training.logs import METRICS_FILE, read_lines
@@ -36,7 +39,7 @@ def push(source: Path, destination: Destination, tag: str | None = None) -> str:
 
 def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination, tag: str | None = None) -> str:
     """The repository's head holds one checkpoint; the tags keep the earlier ones."""
-    step = int(checkpoint.name.removeprefix("step-"))
+    step = step_of(checkpoint)
     destination = replace(destination, repo=destination.create())
     files, existing = files_in(checkpoint, f"checkpoints/{checkpoint.name}/"), destination.files()
     manifest = (run_folder / "frozen" / MANIFEST).read_bytes()
@@ -64,7 +67,13 @@ def pull(repo: str, out: Path, revision: str | None = None, trust_remote_code: b
     """A run is verified, and its config is pointed at where it now lies. Returns the commit's id."""
 
     def finish(folder: Path) -> None:
+        # A large push takes several commits, and this one may lie between them.
+        unfinished = [path for path in list_checkpoints(folder).values() if not (path / MANIFEST).exists()]
+        for path in unfinished:
+            shutil.rmtree(path)
         checkpoints = [Checkpoint.open(path) for path in list_checkpoints(folder).values()]
+        if unfinished and not checkpoints:
+            raise UsageError(f"{repo} holds no whole checkpoint: its first push has not finished.")
         for checkpoint in checkpoints:
             checkpoint.frozen.verify()
         config = yaml.safe_load((folder / "config.yaml").read_bytes()) if (folder / "config.yaml").is_file() else None

@@ -79,6 +79,8 @@ class SlurmSettings(Settings):
     """How long before the time limit the run saves and requeues."""
     max_requeues: NonNegativeInt = 100
     """A job that has restarted this often is not requeued again."""
+    max_fault_requeues: NonNegativeInt = 3
+    """How often in a row a job is requeued after a failure of storage, the network or a loader's worker."""
     master_port: PositiveInt | None = None
     """Default: derived from the job's id."""
 
@@ -94,6 +96,8 @@ class HubSettings(Settings):
     """Push checkpoints, and at the end the model, to this repository, in the background."""
     every: PositiveInt | None = None
     """Push only the checkpoints whose step this divides. Default: all."""
+    keep: PositiveInt | None = None
+    """Keep only so many checkpoints there. The weights of older ones are deleted for good. Default: all are kept."""
     private: bool = True
     """For a repository that does not exist yet."""
 
