@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from m4.compat.deepspeed import flat_pieces, link_optimizer_state, skip_shared_memory_op
+from m4.compat.deepspeed import flat_pieces, link_optimizer_state, skip_shared_memory_op, time_groups_out
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
 from m4.errors import extra
@@ -23,13 +24,14 @@ from m4.training.optimizer.state import placed
 
 
 @contextmanager
-def zero_enabled(config: dict[str, Any]) -> Iterator[None]:
+def zero_enabled(config: dict[str, Any], timeout: timedelta) -> Iterator[None]:
     """Inside, DeepSpeed shares our process group, and under stage 3 models are built sharded."""
     deepspeed = extra("deepspeed", "deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     skip_shared_memory_op()
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
+    time_groups_out(timeout)
     # transformers keeps only a weak reference to it.
     _alive = HfDeepSpeedConfig(config)
     try:
@@ -56,6 +58,7 @@ class ZeroEngine:
         config = deepcopy(config)
         config["zero_optimization"] = sizes | config["zero_optimization"]
         if self.stage == 3:
+            # Again, for weights that have been added or sharded since the model was built.
             zero.declare_children(model)
         self.engine, self.sharder, _, _ = deepspeed.initialize(
             model=model, optimizer=optimizer, config=config, dist_init_required=False

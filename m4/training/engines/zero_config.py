@@ -49,9 +49,6 @@ def deepspeed_config(settings: TrainSettings, world_size: int, *, bf16: bool, on
             "offload_param": offload(settings.offload_parameters),
         },
     }
-    if settings.zero_stage == 3:
-        # By default DeepSpeed keeps a billion parameters gathered for reuse: all of a small model.
-        derived["zero_optimization"] |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 10_000_000}
     conflicts: list[str] = []
     _lay_over(derived, _users_config(settings.deepspeed), "", conflicts)
     if conflicts:
@@ -60,12 +57,16 @@ def deepspeed_config(settings: TrainSettings, world_size: int, *, bf16: bool, on
 
 
 def buffer_sizes(parameters: int, trainable: int) -> dict[str, int]:
-    """DeepSpeed's defaults suit large models that train whole. They would prefetch all of a small one."""
+    """DeepSpeed's defaults suit large models that train whole. They would gather all of a small one."""
     bucket = 2 * min(100_000_000, max(500, trainable // 16))
+    live = min(1_000_000_000, parameters // 16)
     return {
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
-        "stage3_max_live_parameters": min(1_000_000_000, parameters // 16),
+        "stage3_max_live_parameters": live,
+        "stage3_prefetch_bucket_size": live // 4,
+        # A layer that is needed again so soon, as when its activations are recomputed, is not gathered twice.
+        "stage3_max_reuse_distance": live,
     }
 
 
