@@ -51,7 +51,7 @@ def config_reference() -> str:
 
 def example_job() -> str:
     config = "configs/idefics-9b.yaml"
-    script = job_script(load_run(ROOT / config), [config], ".", "deepspeed")
+    script = job_script(load_run(ROOT / config), [config], ".", "python")
     note = (
         "# What `vloom submit` writes, to copy and edit. Keep `run` equal to the config's train.output_dir, and make\n"
         "# its slurm/ folder before you submit: SLURM does not create the folder of a log.\n"

@@ -5,9 +5,9 @@
 #SBATCH --output=runs/idefics-9b/slurm/%j.log
 #SBATCH --open-mode=append
 #SBATCH --nodes=16
-#SBATCH --ntasks-per-node=1
+#SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=64
+#SBATCH --cpus-per-task=8
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@900
@@ -15,42 +15,61 @@
 cd . || exit 1
 run=runs/idefics-9b
 arguments=(configs/idefics-9b.yaml)
-deepspeed=deepspeed
+python=python
 ranks_per_node=8
 max_requeues=100
-master_port=$((20000 + SLURM_JOB_ID % 9000))
+max_fault_requeues=3
+export MASTER_PORT=$((20000 + SLURM_JOB_ID % 9000))
 
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR
+# Left by a launcher in the shell that submitted the job, these would be taken for this job's.
+unset RANK WORLD_SIZE LOCAL_RANK
 mkdir -p "$run/slurm"
-hostfile=$run/slurm/hosts-$SLURM_JOB_ID
-scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/\$/ slots=$ranks_per_node/" >"$hostfile"
-read -r first_node _ <"$hostfile"
-master_addr=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+faults=$run/slurm/fault-$SLURM_JOB_ID
 
-# Near the time limit, ask the ranks to save. A request left by the job before this one is void.
-rm -f "$run/status"
+# What the job before this one left is void.
+if grep -qsxE 'finished|stopped|interrupted|faulted' "$run/status"; then rm "$run/status"; fi
 if grep -qsx interrupted "$run/STOP"; then rm "$run/STOP"; fi
+# Near the time limit, ask the ranks to save.
 trap '[ -e "$run/STOP" ] || echo interrupted >"$run/STOP"' USR1 TERM
 
-# The launcher must outlive pre-emption's SIGTERM, or its ranks die before they have saved.
-srun --ntasks-per-node=1 --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
-    bash -c 'trap "" USR1 TERM; exec "$0" --node_rank "$SLURM_NODEID" "$@"' \
-    "$deepspeed" --no_ssh --hostfile "$hostfile" --master_addr "$master_addr" --master_port "$master_port" \
-    --module m4 train "${arguments[@]}" &
+# Each rank is a task of SLURM's own. It sees the job's GPUs as SLURM numbers them, it has the whole grace period
+# after a SIGTERM, and its death ends the others.
+srun --ntasks-per-node="$ranks_per_node" --kill-on-bad-exit=1 --wait=0 \
+    ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} "$python" -u -m m4 train "${arguments[@]}" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 
-# The launcher can exit with 0 when its ranks were killed, so the run says for itself how it ended.
-case $(cat "$run/status" 2>/dev/null) in
-finished | stopped) ;;
-interrupted)
+requeue() {
     if [ "$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T)" != RUNNING ]; then
-        echo "Saved. The job was cancelled, or SLURM is requeueing it."
+        echo "The job was cancelled, or SLURM is requeueing it."
     elif ((${SLURM_RESTART_COUNT:-0} < max_requeues)); then
         scontrol requeue "$SLURM_JOB_ID"
     else
-        echo "Saved, but not requeued: the job has restarted $max_requeues times." >&2
+        echo "The job is not requeued: it has restarted $max_requeues times." >&2
         exit 1
     fi
+}
+
+status=$(cat "$run/status" 2>/dev/null)
+ls "$run/slurm" >/dev/null 2>&1 || status=faulted
+case $status in
+finished | stopped) rm -f "$faults"-* ;;
+interrupted)
+    rm -f "$faults"-*
+    requeue
+    ;;
+faulted)
+    # Empty files count them, since the disk may be full.
+    touch "$faults-${SLURM_RESTART_COUNT:-0}"
+    counted=("$faults"-*)
+    if ((${#counted[@]} > max_fault_requeues)); then
+        echo "The job is not requeued: storage or the network has failed ${#counted[@]} times in a row." >&2
+        exit 1
+    fi
+    requeue
     ;;
 *)
     echo "The run failed, and is not requeued. Submit it again to resume." >&2

@@ -1,13 +1,17 @@
 """Jobs. Those marked `slurm` run on a private cluster that they start themselves; no other test submits anything."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
+import m4
 from tests.distributed.test_engines import SHARDED, assert_same_run
 from tests.runs import ROOT, free_port, metrics, run, train, vloom, wait_until
 
@@ -17,7 +21,7 @@ LONG = ["train.steps=50", "train.lr=1e-4", "train.save_every=1000"]
 
 def test_users_text_stays_text_in_the_job(config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    overrides = [f"train.output_dir={HOSTILE.partition(' #')[0]}", "slurm.partition=$(touch pwned)", "slurm.time=1:30"]
+    overrides = [f"train.output_dir={HOSTILE}", "slurm.partition=$(touch pwned)", "slurm.time=1:30"]
     assert vloom("submit", config, "--nodes", 2, "--dry-run", *overrides, "slurm.setup=['echo set up']") == 0
     script = capsys.readouterr().out
     assert "#SBATCH --nodes=2\n" in script and "#SBATCH --signal=B:USR1@30\n" in script
@@ -27,12 +31,28 @@ def test_users_text_stays_text_in_the_job(config, tmp_path, monkeypatch, capsys)
         (tmp_path / "bin" / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path / 'bin'}:{os.defpath}", "SLURM_JOB_ID": "1"}
     result = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, timeout=60)
-    assert {"set up", "--no_ssh", *overrides} <= set(result.stdout.splitlines())
+    assert {"set up", "--kill-on-bad-exit=1", *overrides} <= set(result.stdout.splitlines())
     assert result.returncode == 1 and "not requeued" in result.stderr
     assert not list(tmp_path.rglob("pwned"))
 
     assert vloom("submit", config, "--dry-run", 'slurm.account="a\\ntouch pwned"') == 1
     assert "line break" in capsys.readouterr().err
+
+
+def test_faults_are_requeued_a_few_times_in_a_row(config, tmp_path, capsys):
+    assert vloom("submit", config, "--dry-run", "slurm.max_fault_requeues=2") == 0
+    script = capsys.readouterr().out
+    (tmp_path / "bin").mkdir()
+    for name, body in {"scontrol": 'echo "$@"', "squeue": "echo RUNNING", "srun": "echo $ENDING >run/status"}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\ncd {tmp_path}\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    requeued = []
+    for count, ending in enumerate(["faulted", "faulted", "interrupted", "faulted", "faulted", "faulted"]):
+        environment = {"PATH": f"{tmp_path / 'bin'}:{os.defpath}", "SLURM_JOB_ID": "1", "ENDING": ending}
+        environment["SLURM_RESTART_COUNT"] = str(count)
+        result = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, timeout=60)
+        requeued.append("requeue 1" in result.stdout)
+    assert requeued == [True] * 5 + [False] and result.returncode == 1
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +87,7 @@ def ended(job):
 @pytest.mark.slurm
 @pytest.mark.timeout(900)
 def test_a_job_outlives_pre_emption_and_the_time_limit(cluster, config, tmp_path, capsys):
-    expected, folder = train(config, tmp_path / "unbroken", *LONG), tmp_path / HOSTILE.partition(" #")[0]
+    expected, folder = train(config, tmp_path / "unbroken", *LONG), tmp_path / HOSTILE
     job = submit(config, capsys, *LONG, "train.zero_stage=3", f"train.output_dir={folder}")
     wait_until(lambda: len(metrics(folder)) >= 3)
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
@@ -98,6 +118,52 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, config, tmp_path, ca
     facts = ended(job)
     assert (facts["JobState"], facts["Restarts"]) == ("CANCELLED", "0")
     assert list(tmp_path.glob("run/checkpoints/step-*"))
+
+
+class Witness(m4.Callback):
+    """Notes each rank's GPUs and process. With `seconds`, it holds up the step in which a stop arrives."""
+
+    def __init__(self, seconds=0):
+        self.seconds = seconds
+
+    def on_start(self, run):
+        found = [os.environ.get("CUDA_VISIBLE_DEVICES"), int(os.environ["LOCAL_RANK"]), os.getpid()]
+        (run.folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(found))
+
+    def on_step(self, run, metrics):
+        if run.step == 2:
+            time.sleep(self.seconds)
+
+
+def witnessed(seconds=0):
+    return "train.callbacks=" + json.dumps([{f"{__name__}:Witness": {"seconds": seconds}}])
+
+
+@pytest.mark.slurm
+def test_the_allocations_gpus_reach_the_ranks_unchanged_and_a_dead_rank_ends_the_job(cluster, config, tmp_path, capsys):
+    other = slurm(
+        "sbatch", "--parsable", "--nodes=2", "--gpus-per-node=5", "--output=/dev/null", "--wrap=sleep 250"
+    ).strip()
+    wait_until(lambda: slurm("squeue", "--noheader", f"--jobs={other}", "--format=%T").strip() == "RUNNING")
+    job = submit(config, capsys, "slurm.gpus_per_node=2", "slurm.cpus_per_node=2", "train.steps=100000", witnessed())
+    wait_until(lambda: metrics(tmp_path / "run"), timeout=200)
+    found = [json.loads((tmp_path / f"run/rank-{rank}.json").read_text()) for rank in range(4)]
+    assert [seen[:2] for seen in found] == [["5,6", 0], ["5,6", 1]] * 2
+    os.kill(found[3][2], signal.SIGKILL)
+    facts = ended(job)
+    slurm("scancel", other)
+    assert (facts["JobState"], facts["Restarts"]) == ("FAILED", "0")
+
+
+@pytest.mark.slurm
+def test_a_pre_empted_job_has_the_whole_grace_period(cluster, config, tmp_path, capsys):
+    # DeepSpeed's launcher would give it 30 seconds.
+    job = submit(config, capsys, "train.steps=100000", "train.save_every=0", witnessed(seconds=40))
+    wait_until(lambda: metrics(tmp_path / "run"))
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+    wait_until(lambda: (tmp_path / "run/checkpoints/step-2").exists(), timeout=70)
+    slurm("scancel", job)
+    ended(job)
 
 
 @pytest.mark.slurm

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,23 +12,25 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from m4 import files
 from m4.errors import UsageError
+from m4.training.checkpoints.run_folder import check_is_ours
 from m4.training.config.settings import RunSettings
 
 CPUS_PER_GPU = 8
 
 
-def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, deepspeed: str) -> str:
+def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, python: str) -> str:
     """`arguments` are those of `vloom train`. Only `slurm.setup` is shell; every other value stays text."""
     slurm, folder = run.slurm, run.train.output_dir
     limit = _seconds(slurm.time) if slurm.time else 0
+    cpus = slurm.cpus_per_node or CPUS_PER_GPU * slurm.gpus_per_node
     options = {
         "job-name": slurm.job_name or Path(folder).name,
         "output": f"{folder.replace('%', '%%')}/slurm/%j.log",
         "open-mode": "append",
         "nodes": slurm.nodes,
-        "ntasks-per-node": 1,
+        "ntasks-per-node": slurm.ranks_per_node,
         "gpus-per-node": slurm.gpus_per_node,
-        "cpus-per-task": slurm.cpus_per_node or CPUS_PER_GPU * slurm.gpus_per_node,
+        "cpus-per-task": max(1, cpus // slurm.ranks_per_node) if cpus else None,
         "mem": slurm.memory,
         "time": slurm.time,
         "partition": slurm.partition,
@@ -48,9 +49,10 @@ def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, deepspe
         setup=slurm.setup,
         run=folder,
         arguments=arguments,
-        deepspeed=deepspeed,
+        python=python,
         ranks_per_node=slurm.ranks_per_node,
         max_requeues=slurm.max_requeues,
+        max_fault_requeues=slurm.max_fault_requeues,
         master_port=slurm.master_port,
     )
 
@@ -60,10 +62,8 @@ def write_job(run: RunSettings, config: Path, overrides: Sequence[str]) -> Path:
     content, overrides = config.read_bytes(), [*overrides, *(["--trust-remote-code"] if run.trusted else [])]
     name = hashlib.sha256(content + repr((overrides, run.slurm)).encode()).hexdigest()[:8]
     folder = Path(run.train.output_dir, "slurm")
-    deepspeed = shutil.which("deepspeed", path=Path(sys.executable).parent) or shutil.which("deepspeed")
-    if deepspeed is None:
-        raise UsageError("The job uses DeepSpeed's launcher. Install this package with its [deepspeed] extra.")
-    script = job_script(run, [str(folder.absolute() / f"{name}.yaml"), *overrides], str(Path.cwd()), deepspeed)
+    check_is_ours(folder.parent)
+    script = job_script(run, [str(folder.absolute() / f"{name}.yaml"), *overrides], str(Path.cwd()), sys.executable)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.yaml").write_bytes(content)
     files.write_text(folder / f"{name}.sbatch", script)
