@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from m4.processing.processor import VLOOMProcessor
 from m4.progress import messages_shown
 from m4.training import run
@@ -49,9 +47,6 @@ def train(
         status = run.train(settings, callbacks)
     # Hooks tie the model into cycles, and the next run needs its memory.
     gc.collect()
-    if dist.is_initialized():
-        # The first rank writes final/ alone.
-        dist.barrier()
     folder = Path(settings.train.output_dir)
     final = folder / "final" if status == FINISHED else None
     best = folder / BEST if settings.train.keep_best and (folder / BEST).exists() else None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -10,28 +10,26 @@ from typing import Any
 
 import torch
 
-from m4.code import files_of
-from m4.data.dataset import Dataset
-from m4.data.readers import open_sources
 from m4.distributed import launch, ranks
 from m4.distributed.devices import exact_convolutions, send, without_planned_attention
 from m4.models.attention import kernel
+from m4.training import preflight
 from m4.training.callbacks import Callback, by_name
-from m4.training.callbacks.best import Best, check_watched_metric
+from m4.training.callbacks.best import Best, export_if_missing
 from m4.training.callbacks.display import Display
 from m4.training.callbacks.health import Health
 from m4.training.callbacks.log import RunLog
-from m4.training.callbacks.named import check_state, users_callbacks
 from m4.training.callbacks.profiler import Profiler
 from m4.training.callbacks.pusher import BackgroundPusher
 from m4.training.callbacks.stopping import StopRequests
 from m4.training.callbacks.task_score import TaskScore
-from m4.training.callbacks.trackers import Trackers, check_trackers
+from m4.training.callbacks.trackers import Trackers
 from m4.training.callbacks.validation import Validator
 from m4.training.checkpoints import run_folder
-from m4.training.checkpoints.as_model import export_checkpoint
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
+from m4.training.checkpoints.exporting import export_checkpoint
 from m4.training.config.settings import RunSettings
+from m4.training.downloads import fetched_once
 from m4.training.engines import Engine
 from m4.training.engines.replicated import ReplicatedEngine
 from m4.training.engines.zero import ZeroEngine, zero_enabled
@@ -41,11 +39,11 @@ from m4.training.families.choice import build_family
 from m4.training.feed import open_feed, prompt_form
 from m4.training.memory import freed_tensors_given_back
 from m4.training.optimizer import make_optimizer, trainable
-from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
+from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.precision import dtype_for, unrounded
 from m4.training.process import process_restored
 from m4.training.speed import compile_blocks, matmul_flops
-from m4.training.status import FINISHED
+from m4.training.status import FINISHED, faults_recorded, record_status
 from m4.training.summary import announce
 from m4.training.trainer import Trainer
 
@@ -72,73 +70,79 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         if settings.zero_stage:
             on_gpu = device.type == "cuda"
             zero_config = deepspeed_config(settings, ranks.world_size(), bf16=dtype == torch.bfloat16, on_gpu=on_gpu)
-            stack.enter_context(zero_enabled(zero_config))
+            stack.enter_context(zero_enabled(zero_config, timeout))
         stack.enter_context(run_folder.claimed(folder))
-        ranks.on_main(lambda: stop.record(None))
+        stack.enter_context(faults_recorded(folder))
 
-        trainer = _assemble(run, build, callbacks, stop, device, dtype, zero_config)
+        start = preflight.before_the_model(run, callbacks, device)
+        if start.checkpoint and start.is_over and ranks.on_main(lambda: run_folder.has_final(folder, start.step)):
+            logger.info("%s is already finished, at step %d. Its model is in %s.", folder, start.step, folder / "final")
+            export_if_missing(run, start.checkpoint)
+            ranks.on_main(lambda: _confirm_finished(run))
+            return FINISHED
+        ranks.on_main(lambda: record_status(folder, None))
+        trainer = _assemble(run, start, build, stop, device, dtype, zero_config)
         stack.callback(trainer.engine.close)
-        for callback in trainer.callbacks:
-            callback.on_start(trainer)
-            stack.callback(callback.close)
-            check_state(callback)
+        trainer.start(stack)
         status = trainer.train()
         if status == FINISHED:
-            _write_final(folder, trainer.step)
+            export_checkpoint(Checkpoint.open(checkpoint_path(folder, trainer.step)), folder / "final")
+            logger.info("Finished. The model is in %s.", folder / "final")
         else:
             logger.info("Saved at step %d. The same command resumes.", trainer.step)
+        ranks.on_main(lambda: record_status(folder, status))
         for callback in trainer.callbacks:
             callback.on_end(trainer, status)
         return status
 
 
+def _confirm_finished(run: RunSettings) -> None:
+    """The last launch may have been killed after it wrote the model."""
+    record_status(Path(run.train.output_dir), FINISHED)
+    if run.hub.repo:
+        BackgroundPusher(run.hub, Path(run.train.output_dir)).push_last(FINISHED)
+
+
 def _assemble(
     run: RunSettings,
+    start: preflight.Start,
     build: FamilyBuilder,
-    extras: Sequence[Callback],
     stop: StopRequests,
     device: torch.device,
     dtype: torch.dtype,
     zero_config: dict[str, Any] | None,
 ) -> Trainer:
-    # The data first: a wrong path should not wait for a large model to load.
-    check_trackers(run)
-    files_of(run.named_code())
-    traits, extras = try_optimizer(run.train, device), users_callbacks(run.train, extras)
-    check_watched_metric(run, has_own_metrics=bool(extras or run.model.architecture or run.trusted))
-    datasets, validation = open_sources(run.data)
-    identity = ranks.on_main(lambda: run_folder.run_identity(run, datasets))
-    checkpoint = run_folder.starting_point(run, identity)
+    folder, checkpoint = Path(run.train.output_dir), start.checkpoint
     # Now, before writing the frozen weights keeps the processors busy.
     ceiling = float(ranks.summed([matmul_flops(device, dtype)])[0])
     if checkpoint:
-        logger.info("Resuming from step %d.", checkpoint.progress.step)
-        identity |= checkpoint.identity
+        logger.info("Resuming from step %d.", start.step)
     progress = checkpoint.progress if checkpoint else Progress()
-    feed = open_feed(run, datasets, progress.shard_sizes)
+    feed = open_feed(run, start.datasets, progress.shard_sizes)
     progress.rollback, progress.shard_sizes = run_folder.rollback_of(run), feed.epochs.sizes if feed.epochs else None
-    family = build(run, dtype, checkpoint)
-    announce(family, run.train)
-
-    ranks.on_main(lambda: run_folder.prepare(run, progress.step))
-    originals = family.original_weights if dtype == torch.bfloat16 else None
-    if checkpoint is None:
-        describe = partial(family.describe, prompt_form=prompt_form(run, feed))
-        save_frozen(Path(run.train.output_dir), family.model, describe, originals)
-    engine = _engine(run, family, device, dtype, zero_config, traits)
-    callbacks = _callbacks(run, progress.step, validation, family.callbacks(), extras, stop)
+    with nullcontext() if checkpoint else fetched_once(run):
+        family = build(run, dtype, checkpoint)
+        announce(family, run.train)
+        preflight.with_the_model(run, start, family)
+        ranks.on_main(lambda: run_folder.prepare(run, progress.step, trains=not start.is_over))
+        originals = family.original_weights if dtype == torch.bfloat16 else None
+        if checkpoint is None:
+            describe = partial(family.describe, prompt_form=ranks.on_main(lambda: prompt_form(run, feed)))
+            save_frozen(folder, family.model, describe, originals)
+        engine = _engine(run, family, device, dtype, zero_config, start.optimizer)
+        if originals and checkpoint is None:
+            trained = trainable(family.model)
+            for name, value in unrounded(trained, originals):
+                engine.write(trained[name], value)
+    callbacks = ranks.together(lambda: _callbacks(run, start, family.callbacks(), stop))
     if checkpoint:
         checkpoint.restore(family.model, engine)
         for name, callback in by_name(callbacks).items():
             if name in checkpoint.callbacks:
                 callback.load_state_dict(checkpoint.callbacks[name])
-    elif originals:
-        trained = trainable(family.model)
-        for name, value in unrounded(trained, originals):
-            engine.write(trained[name], value)
     if run.train.compile:
         compile_blocks(family.blocks())
-    return Trainer(run, family, engine, device, feed, callbacks, progress, identity, ceiling)
+    return Trainer(run, family, engine, device, feed, progress, ceiling, callbacks, start.identity)
 
 
 def _engine(
@@ -160,23 +164,16 @@ def _engine(
     return engine
 
 
-def _callbacks(
-    run: RunSettings,
-    step: int,
-    validation: list[Dataset],
-    own: list[Callback],
-    extras: Sequence[Callback],
-    stop: StopRequests,
-) -> list[Callback]:
+def _callbacks(run: RunSettings, start: preflight.Start, own: list[Callback], stop: StopRequests) -> list[Callback]:
     """Those that add to the metrics come before those that write them, and those that may end the run come last."""
-    folder, main = Path(run.train.output_dir), ranks.is_main()
-    log = RunLog(folder, step) if main else None
+    folder, main, validation = Path(run.train.output_dir), ranks.is_main(), start.validation
+    log = RunLog(folder, start.step) if main else None
     callbacks = [
         Profiler() if main else None,
         *own,
         Validator(validation, log) if validation else None,
         TaskScore(validation) if run.train.validation_task else None,
-        *extras,
+        *start.callbacks,
         Best(run) if run.train.keep_best or run.train.patience else None,
         log,
         Trackers() if main and run.train.trackers else None,
@@ -186,12 +183,3 @@ def _callbacks(
         BackgroundPusher(run.hub, folder) if main and run.hub.repo else None,
     ]
     return [callback for callback in callbacks if callback is not None]
-
-
-def _write_final(folder: Path, step: int) -> None:
-    checkpoint = Checkpoint.open(checkpoint_path(folder, step))
-    weights = checkpoint.weights()
-    # The other ranks are done: an export of many gigabytes would outlast their patience.
-    if ranks.is_main():
-        export_checkpoint(checkpoint, folder / "final", weights)
-    logger.info("Finished. The model is in %s.", folder / "final")

@@ -25,7 +25,7 @@ class Callback:
         """After a step, before any checkpoint of it. It may add to `metrics`, and call `run.stop()`."""
 
     def on_save(self, run: "Trainer", checkpoint: Path) -> None:
-        """A checkpoint is whole on disk."""
+        """A checkpoint is whole on disk. Training may have gone a few steps further while it was written."""
 
     def on_end(self, run: "Trainer", status: str) -> None:
         """The launch has ended well. If `status` is `finished`, `final/` is written."""
@@ -37,6 +37,10 @@ class Callback:
         """JSON values. The first rank's are saved in checkpoints, and given to `load_state_dict` before `on_start`."""
 
     def load_state_dict(self, state: Any) -> None: ...
+
+
+class Collective(Callback):
+    """One in which the ranks work together. If it fails on one alone, the others cannot be reached to save."""
 
 
 def by_name(callbacks: list[Callback]) -> dict[str, Callback]:

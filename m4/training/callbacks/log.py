@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +23,29 @@ class RunLog(Callback):
 
     def __init__(self, folder: Path, step: int) -> None:
         self._folder = folder
-        for name in (METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE):
+        for name in (SAMPLES_FILE, SKIPPED_FILE, METRICS_FILE):
             kept = [line for line in read_lines(folder / name) if line["step"] <= step]
             files.write_text(folder / name, "".join(json.dumps(line) + "\n" for line in kept))
-        self._known = {line["origin"] for line in kept}
+        self._logged_step = kept[-1]["step"] if kept else 0
+        self._known = {line["origin"] for line in read_lines(folder / SKIPPED_FILE)}
+        # The step's lines, with their files. If the disk refuses them, the checkpoint may still take them.
+        self._unwritten: list[tuple[str, dict[str, Any]]] = []
+
+    def state_dict(self) -> Any:
+        return self._unwritten or None
+
+    def load_state_dict(self, state: Any) -> None:
+        self._unwritten = [(name, line) for name, line in state if line["step"] > self._logged_step]
+
+    def on_start(self, run: Trainer) -> None:
+        self._write()
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         self.add_skips(run.step, run.tally.skips)
         # In place, for the callbacks that follow.
         metrics |= _as_json(metrics)
-        self._append(METRICS_FILE, metrics)
+        self._append(METRICS_FILE, dict(metrics))
+        self._write()
 
     def add_samples(self, step: int, samples: list[dict[str, str]]) -> None:
         for sample in samples:
@@ -50,11 +62,17 @@ class RunLog(Callback):
                 logger.warning("More records are skipped; %s names them all.", self._folder / SKIPPED_FILE)
             if len(self._known) < SKIPS_TO_REMEMBER:
                 self._known.add(skip.origin)
-            self._append(SKIPPED_FILE, {"step": step} | asdict(skip))
+            self._append(SKIPPED_FILE, {"step": step} | skip.as_json())
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
-        with (self._folder / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+        self._unwritten.append((name, line))
+
+    def _write(self) -> None:
+        while self._unwritten:
+            path, line = self._folder / self._unwritten[0][0], self._unwritten[0][1]
+            with files.writing_to(path), path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line, allow_nan=False) + "\n")
+            del self._unwritten[0]
 
 
 def _as_json(value: Any) -> Any:

@@ -7,10 +7,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
-from m4 import files
 from m4.distributed import ranks
 from m4.training.callbacks import Callback
-from m4.training.status import INTERRUPTED, STATUS_FILE, STOP_FILE, STOPPED
+from m4.training.status import INTERRUPTED, STOP_FILE, STOPPED
 from m4.training.trainer import Trainer
 
 
@@ -37,24 +36,12 @@ class StopRequests(Callback):
         if status := self._pending():
             run.stop(status)
 
-    def on_end(self, run: Trainer, status: str) -> None:
-        if ranks.is_main():
-            self.record(status)
-
     def _pending(self) -> str | None:
         if ranks.is_main() and (self._folder / STOP_FILE).exists():
             return INTERRUPTED if (self._folder / STOP_FILE).read_bytes().strip() == b"interrupted" else STOPPED
         if self._deadline is not None and time.monotonic() > self._deadline:
             return INTERRUPTED
         return self._signalled
-
-    def record(self, status: str | None) -> None:
-        """Write how the launch ended, and use up the stop file; None is for one that has only begun."""
-        if status is None:
-            (self._folder / STATUS_FILE).unlink(missing_ok=True)
-        else:
-            files.write_text(self._folder / STATUS_FILE, status + "\n")
-            (self._folder / STOP_FILE).unlink(missing_ok=True)
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self._signalled == STOPPED:

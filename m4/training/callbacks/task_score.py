@@ -8,12 +8,11 @@ from m4.data.dataset import Dataset
 from m4.data.settings import source_names
 from m4.distributed import zero
 from m4.evaluation.evaluate import Evaluation
-from m4.training.callbacks import Callback
-from m4.training.callbacks.validation import evaluating
+from m4.training.callbacks import Collective
 from m4.training.trainer import Trainer
 
 
-class TaskScore(Callback):
+class TaskScore(Collective):
     """With several sources, a score is the mean of theirs."""
 
     def __init__(self, datasets: list[Dataset]) -> None:
@@ -32,7 +31,7 @@ class TaskScore(Callback):
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         if not run.is_validation_step:
             return
-        with evaluating(run), run.engine.autocast():
+        with run.evaluating(), run.engine.autocast():
             scores = [score() for score in self._scorers]
         for name, own in zip(source_names(run.settings.data.validation), scores, strict=True):
             metrics["val_sources"].setdefault(name, {}).update(own)

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from m4.data.blind import swap_pictures
 from m4.data.dataset import Dataset, Skip
@@ -25,7 +23,7 @@ from m4.distributed.devices import send
 from m4.errors import UsageError, first_line
 from m4.evaluation.samples import Sample, with_examples
 from m4.processing.images import thumbnail
-from m4.training.callbacks import Callback
+from m4.training.callbacks import Collective
 from m4.training.callbacks.log import RunLog
 from m4.training.scalars import Scalars
 from m4.training.trainer import Trainer
@@ -37,17 +35,8 @@ LEAST_BLIND_GAP = 0.002
 SAMPLE_TOKENS = 24
 
 
-@contextmanager
-def evaluating(run: Trainer) -> Iterator[None]:
-    run.model.eval()
-    # These few calls are not worth compiling for, and with a cache each layer would be compiled apart.
-    with torch.compiler.set_stance("force_eager") if run.settings.train.compile else nullcontext():
-        yield
-    run.model.train()
-
-
 @dataclass
-class Validator(Callback):
+class Validator(Collective):
     datasets: list[Dataset]
     # The first rank's.
     log: RunLog | None
@@ -55,11 +44,12 @@ class Validator(Callback):
     def on_start(self, run: Trainer) -> None:
         self.run, self.data = run, run.settings.data
         self.collate = run.family.collator(self.data.validation)
+        self._held_out = ranks.together(self._read)
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         if not run.is_validation_step:
             return
-        with evaluating(run):
+        with run.evaluating():
             (found, skips), samples = self.validate(), self.samples()
         metrics |= found
         if self.log:
@@ -72,7 +62,8 @@ class Validator(Callback):
         documents = [sample.document for _, _, sample in held_out]
         report, tally, scalars = self._loss(documents)
         if not tally.total("learned_tokens"):
-            raise UsageError(f"data.validation has no usable document.{describe_skips(unreadable + tally.skips)}")
+            reasons = describe_skips(unreadable + tally.skips)
+            ranks.fail_together(UsageError(f"data.validation has no usable document.{reasons}"))
         metrics = {"val_loss": report["loss"], "val_sources": report["sources"]}
         metrics |= scalars.means([*metrics, "val_blind_gap", *self.run.settings.train.task_metrics], "val_")
         swapped = swap_pictures(documents)
@@ -92,7 +83,7 @@ class Validator(Callback):
             (s for s in short if len(s.question.text) < 500), self.run.settings.train.validation_samples
         ):
             try:
-                picture = thumbnail(sample.question.pictures[0].load())
+                picture = ranks.together(lambda: thumbnail(sample.question.pictures[0].load()))  # noqa: B023
                 with self.run.engine.autocast():
                     (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
             except UsageError:
@@ -103,8 +94,7 @@ class Validator(Callback):
             )
         return shown
 
-    @cached_property
-    def _held_out(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
+    def _read(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
         found, skips = [], []
         for source, dataset in enumerate(self.datasets):
             for address in sample_records(dataset, self.data.validation_documents):
@@ -133,7 +123,8 @@ class Validator(Callback):
         rows, run, scalars = self._rows(documents), self.run, Scalars()
         tally, losses = Tally.empty(len(self.datasets)), np.zeros(len(self.datasets))
         # A rank that has run out goes on with empty batches: under ZeRO-3 the others need its shards.
-        while ranks.highest([len(mine := list(islice(rows, run.settings.train.micro_batch_size)))])[0]:
+        size = run.settings.train.micro_batch_size
+        while ranks.highest([len(mine := ranks.together(lambda: list(islice(rows, size))))])[0]:
             batch = send(self.collate(mine), run.device)
             found = run.engine.evaluate(partial(run.family.loss, batch=batch, learned_tokens=1))
             losses += batch.losses_by_source(found.by_token).cpu().numpy()

@@ -52,6 +52,9 @@ class Family(Protocol):
     def describe(self, folder: Path, prompt_form: str) -> None:
         """Write the files that make a model's folder of its weights. It is trained on `chat` or `plain` prompts."""
 
+    def check_description(self, folder: Path) -> None:
+        """Refuse a model that could not be loaded again from what `describe` has written."""
+
     def describe_code(self, folder: Path) -> None:
         """Write those of them that hold or name a user's code, which may have changed since the run began."""
 

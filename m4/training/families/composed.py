@@ -27,7 +27,7 @@ from m4.training.callbacks.gates import Gates
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
 from m4.training.families.flops import FlopCounter
-from m4.training.families.start import original_weights
+from m4.training.families.start import check_reloading, original_weights
 from m4.training.feature_cache import FeatureCache, open_cache
 from m4.training.optimizer import trainable
 
@@ -90,6 +90,9 @@ class Composed:
         self.model.config.update({"architectures": [type(self.model).__name__], "prompt_form": prompt_form})
         for part in (self.model.config, self.model.generation_config, self.encoder.processor):
             part.save_pretrained(folder)
+
+    def check_description(self, folder: Path) -> None:
+        check_reloading(self.model, folder)
 
     def describe_code(self, folder: Path) -> None:
         if self.has_own_code:

@@ -2,18 +2,22 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from m4.code import blamed
+from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.config import CODE_KEYS
+from m4.models.language.building import build_language_model
 from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
-from m4.models.loading.sources import located
+from m4.models.loading.arguments import saved_config
+from m4.models.loading.sources import Source, located
 from m4.models.loading.weights import WeightFiles, converted, load_weights
 from m4.models.parts import encoder_of
 from m4.models.vloom import VLOOMForCausalLM
@@ -78,6 +82,25 @@ def resumed_model(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint) 
         add_lora(model, run.model.lora, run.train.seed)
         load_weights(model, checkpoint.store.tensors("weights"), optional=frozenset(model.state_dict()))
     return model, processor
+
+
+def check_reloading(model: Any, folder: Path) -> None:
+    """What `folder` describes must have this model's weights. A user's classes are not built again."""
+    with blamed("model", "a saved copy could not be loaded again"), zero.unsharded():
+        VLOOMProcessor.from_pretrained(folder)
+        config = saved_config(type(model.config), Source(str(folder)))
+        if model.config.own_code:
+            return
+        with torch.device("meta"):
+            again = build_language_model(config.text_config, config.num_pretrained_tokens).state_dict()
+    ours = {plain_name(name): weight for name, weight in model.language_model.state_dict(keep_vars=True).items()}
+    if changed := [
+        name for name, weight in again.items() if name not in ours or zero.full_shape(ours[name]) != weight.shape
+    ]:
+        raise UsageError(
+            f"{config.text_config.model_type} models cannot be composed: their saved config gives other weights, such "
+            f"as {changed[0]}."
+        )
 
 
 def _new_settings(run: RunSettings) -> dict[str, Any]:

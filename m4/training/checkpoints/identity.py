@@ -1,0 +1,66 @@
+"""What a run must keep to resume: the settings and the files that decide its model and its data order."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from m4.code import own_name_of
+from m4.data.dataset import Dataset
+from m4.data.places import Place, fingerprint
+from m4.errors import UsageError
+from m4.models.config import CODE_KEYS
+from m4.models.settings import ModelSettings
+from m4.training.config.settings import RunSettings
+
+_NAMED_MODELS = ("pretrained", "language_model_name", "vision_model_name", "tokenizer_name")
+# The two deal the records out in different orders.
+_LENGTH = "The run's measure of length"
+
+
+def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
+    """What decides the model and the data order. Files are known by their content, so they may move."""
+    identity = {f"model.{key}": value for key, value in run.resolved()["model"].items()}
+    for key in _NAMED_MODELS:
+        if name := identity.get(f"model.{key}"):
+            identity[f"model.{key}"] = {"name": name, "content": _content_of(Path(name))}
+    for key in (f"model.{key}" for key in CODE_KEYS):
+        if name := identity.get(key):
+            identity[key] = own_name_of(name)
+    for index, (source, dataset) in enumerate(zip(run.data.train, datasets, strict=True)):
+        identity[f"data.train.{index}"] = {"name": source.path, "content": dataset.fingerprint()}
+        identity |= {f"data.train.{index}.{key}": value for key, value in source.ordering().items()}
+    identity["data.train"] = f"{len(datasets)} sources"
+    identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
+    identity |= {f"train.{key}": getattr(run.train, key) for key in ("global_batch_size", "seed")}
+    identity["train.optimizer"] = own_name_of(run.train.optimizer)
+    identity[_LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
+    return json.loads(json.dumps(identity))
+
+
+def _content_of(folder: Path) -> str | None:
+    found = sorted([*folder.glob("*.safetensors"), *folder.glob("config.json"), *folder.glob("tokenizer.json")])
+    return fingerprint([Place(str(file)) for file in found]) if found else None
+
+
+def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    differences = []
+    # A setting that a later release adds is not in an earlier checkpoint, whose run had its default.
+    defaults: dict[str, Any] = {_LENGTH: "train.steps", "train.optimizer": "adamw"}
+    if "model.pretrained" not in before | now:
+        defaults |= {f"model.{key}": value for key, value in ModelSettings.parse({}).model_dump().items()}
+    before = defaults | before
+    for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"name", "content"}:
+            if old["content"] and new["content"]:
+                if old["content"] != new["content"]:
+                    differences.append(f"{key}: the content of {new['name']} is not what {old['name']} held")
+            elif old["name"] != new["name"]:
+                differences.append(f"{key} was {old['name']!r} and is {new['name']!r}")
+        elif old != new:
+            differences.append(f"{key} was {old!r} and is {new!r}")
+    if differences:
+        raise UsageError(
+            f"{folder} holds a different run:\n  " + "\n  ".join(sorted(differences)) + "\nRestore those settings, or "
+            "choose another output_dir (with model.pretrained to start from this run's weights)."
+        )

@@ -1,0 +1,165 @@
+"""Trying at the start of a launch whatever could end it later."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
+
+import torch
+
+from m4 import files
+from m4.code import files_of
+from m4.data.dataset import Dataset
+from m4.data.document import Document
+from m4.data.encoding import DocumentEncoder
+from m4.data.preflight import find_usable_record
+from m4.data.readers import open_sources
+from m4.data.settings import source_names
+from m4.distributed import ranks, zero
+from m4.errors import Outage, UsageError
+from m4.hub.upload import Destination
+from m4.training.callbacks import Callback
+from m4.training.callbacks.best import Best, check_best_is_ours, check_watched_metric
+from m4.training.callbacks.named import users_callbacks
+from m4.training.callbacks.trackers import check_trackers
+from m4.training.checkpoints import run_folder
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.checkpoints.identity import run_identity
+from m4.training.config.settings import RunSettings
+from m4.training.config.unused import unused_settings
+from m4.training.families import Family
+from m4.training.optimizer import trainable
+from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a launch begins with, apart from its model."""
+
+    datasets: list[Dataset]
+    validation: list[Dataset]
+    optimizer: OptimizerTraits
+    # The user's.
+    callbacks: list[Callback]
+    identity: dict[str, Any]
+    checkpoint: Checkpoint | None
+    # Whether the checkpoint has all the steps that were asked for.
+    is_over: bool
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.progress.step if self.checkpoint else 0
+
+
+def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.device) -> Start:
+    """A wrong path should not wait for a large model to load. Every rank calls this."""
+    for message in unused_settings(run):
+        logger.warning(message)
+    check_trackers(run)
+    files_of(run.named_code())
+    optimizer, callbacks = try_optimizer(run.train, device), users_callbacks(run.train, given)
+    check_watched_metric(run, has_own_metrics=bool(callbacks or run.model.architecture or run.trusted))
+    ranks.on_main(lambda: _check_outputs(run))
+    datasets, validation = ranks.together(lambda: open_sources(run.data))
+    identity = ranks.on_main(lambda: run_identity(run, datasets))
+    checkpoint = run_folder.starting_point(run, identity)
+    identity |= checkpoint.identity if checkpoint else {}
+    start = Start(datasets, validation, optimizer, callbacks, identity, checkpoint, _is_over(run, checkpoint))
+
+    def decode(document: Document) -> None:
+        document.check(run.data.max_pictures)
+        for picture in document.pictures:
+            picture.load(run.data.max_pixels)
+
+    _try_sources(run, start, decode)
+    return start
+
+
+def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
+    encoder: DocumentEncoder = family.collator(run.data.train).encoder
+
+    def encode(document: Document) -> None:
+        for picture in encoder.pieces(document)[0].pictures:
+            encoder.pixels(picture)
+
+    _try_sources(run, start, encode)
+    ranks.on_main(lambda: _check_room(run, start, family))
+    if start.checkpoint is None:
+        ranks.on_main(lambda: _try_export(family))
+
+
+def _is_over(run: RunSettings, checkpoint: Checkpoint | None) -> bool:
+    if checkpoint is None:
+        return False
+    progress, best = checkpoint.progress, Best(run)
+    if state := checkpoint.callbacks.get("Best.0"):
+        best.load_state_dict(state)
+    if run.train.epochs:
+        return best.is_out_of_patience or progress.records >= run.train.epochs * sum(
+            map(sum, progress.shard_sizes or ())
+        )
+    return best.is_out_of_patience or progress.step == run.train.steps
+
+
+def _try_sources(run: RunSettings, start: Start, use: Callable[[Document], None]) -> None:
+    """The ranks share them."""
+    names = [
+        *(f"The source {name}" for name in source_names(run.data.train)),
+        *(f"data.validation: {name}" for name in source_names(run.data.validation)),
+    ]
+    sources = [] if start.is_over else list(zip(names, start.datasets + start.validation, strict=True))
+
+    def try_share() -> None:
+        for name, dataset in sources[ranks.rank() :: ranks.world_size()]:
+            find_usable_record(name, dataset, use)
+
+    ranks.together(try_share)
+
+
+def _check_outputs(run: RunSettings) -> None:
+    check_best_is_ours(run)
+    if run.train.feature_cache:
+        with files.writing_to(cache := Path(run.train.feature_cache)):
+            cache.mkdir(parents=True, exist_ok=True)
+        try:
+            TemporaryFile(dir=cache).close()
+        except OSError as error:
+            logger.warning("Nothing can be added to the feature cache %s: %s.", cache, error.strerror)
+    if run.hub.repo:
+        try:
+            Destination(run.hub.repo, run.hub.private).check()
+        except Outage as error:
+            logger.warning("hub.repo could not be checked, and training goes on. %s", error)
+        except UsageError as error:
+            raise UsageError(f"hub.repo: {error}") from error
+
+
+def _check_room(run: RunSettings, start: Start, family: Family) -> None:
+    """Weights that were rounded to bf16 take more than this, so it is a lower bound."""
+    folder, trained = Path(run.train.output_dir), zero.full_size(trainable(family.model).values())
+    frozen = sum(
+        zero.full_size([each]) * each.element_size() for each in family.model.parameters() if not each.requires_grad
+    )
+    checkpoint, model = trained * (4 + start.optimizer.bytes_per_weight), frozen + 4 * trained
+    least = model if start.is_over else checkpoint + model
+    saves = (run.train.steps or 2**30) // (run.train.save_every or 2**31)
+    most = least + checkpoint * min(run.train.keep_checkpoints, saves) + model * bool(run.train.keep_best)
+    free = shutil.disk_usage(folder).free - (0 if start.checkpoint else frozen)
+    if start.checkpoint is None and free < least:
+        raise UsageError(
+            f"{folder} has {(free + frozen) / 1e9:.3g} GB free, and the frozen weights, one checkpoint and the "
+            f"finished model need {(least + frozen) / 1e9:.3g} GB. Make room, or choose another output_dir."
+        )
+    if free < (least if start.checkpoint else most):
+        logger.warning("%s may fill up: it has room for %.3g GB of checkpoints and models.", folder, free / 1e9)
+
+
+def _try_export(family: Family) -> None:
+    with TemporaryDirectory() as scratch:
+        family.describe(Path(scratch), "plain")
+        family.check_description(Path(scratch))

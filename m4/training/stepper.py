@@ -1,0 +1,142 @@
+"""One optimiser step, from the loader's micro-batches to the metrics."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from m4.data.collate import Batch
+from m4.data.lane import Feed, records_done
+from m4.data.loader import Lanes, Loader
+from m4.data.settings import source_names
+from m4.data.tally import Tally, mean
+from m4.distributed import ranks
+from m4.distributed.devices import send_ahead
+from m4.training.checkpoints.checkpoint import Progress
+from m4.training.config.settings import RunSettings
+from m4.training.engines import Engine
+from m4.training.families import Family
+from m4.training.memory import peak_gib
+from m4.training.scalars import Scalars
+from m4.training.schedule import Schedule
+
+
+@dataclass
+class Stepper:
+    settings: RunSettings
+    family: Family
+    engine: Engine
+    device: torch.device
+    feed: Feed
+    progress: Progress
+    # The FLOP/s of all ranks' devices.
+    ceiling: float
+
+    def __post_init__(self) -> None:
+        self.model = self.family.model
+        # Of the latest step, over all ranks.
+        self.tally = Tally.empty(len(self.feed.datasets))
+        self.schedule = Schedule(self.settings.train, self.feed.epochs, self.progress)
+        # Where the run stood after its last whole step, with this rank's cursors. None while the weights change.
+        self._standing: tuple[Progress, dict[int, Any]] | None = None
+        # The latest that was finite, if possible with pictures.
+        self._good_batch: Batch | None = None
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def _step(self, loader: Loader) -> dict[str, Any]:
+        """Returns the step's metrics."""
+        settings, started = self.settings.train, time.perf_counter()
+        batches = ranks.together(lambda: self._next_batches(loader))
+        waited = time.perf_counter() - started
+        if self.feed.epochs:
+            used = sum(records_done(cursor) for cursor in loader.cursors.values() if cursor)
+            self.progress.records = int(ranks.summed([used])[0])
+        mine = sum((batch.tally for batch in batches), Tally.empty(len(self.feed.datasets)))
+        tally = self.tally = mine.over_ranks()
+
+        scalars = Scalars()
+        sums = self._accumulate(batches, tally.total("learned_tokens"), scalars)
+        factor = self.schedule.factor()
+        # An optimiser that draws random numbers must draw the same ones on every rank.
+        self._seed()
+        self._standing = None
+        results = torch.cat([sums, self.engine.update(factor).double().view(1)])
+        if self.device.type == "cuda" and not self.schedule.is_over:
+            asked = time.perf_counter()
+            loader.look_ahead()
+            # While the GPU has work left, nothing waits for the data.
+            waited += time.perf_counter() - asked if torch.cuda.current_stream().query() else 0
+        # The step's one wait for the device.
+        *own, norm = results.tolist()
+
+        self._note(tally, updated=math.isfinite(norm))
+        if math.isfinite(norm):
+            self._good_batch = next((batch for batch in batches if batch.pictures), self._good_batch or batches[0])
+        *losses, objective, flops = ranks.summed([*own, self.family.flops(mine)])
+        (peak,) = ranks.highest([peak_gib(self.device)])
+        tokens, seconds = tally.total("tokens"), time.perf_counter() - started
+        metrics = {
+            "step": self.step,
+            **tally.report(np.array(losses), source_names(self.settings.data.train)),
+            "objective": mean(objective, 1),
+            "lr": settings.lr * factor,
+            **{f"{group['part']}_lr": group["lr"] for group in self.engine.optimizer.param_groups},
+            "grad_norm": norm if math.isfinite(norm) else None,
+            **({"epoch": self.progress.records / sum(self.feed.epochs.totals)} if self.feed.epochs else {}),
+            "batch": self.progress.batches,
+            "padding_share": 1 - tokens / tally.positions,
+            "data_seconds": waited,
+            "seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "mfu": float(flops / seconds / self.ceiling),
+            "peak_gib": float(peak),
+        }
+        return metrics | scalars.means(metrics)
+
+    def _accumulate(self, batches: list[Batch], learned_tokens: int, scalars: Scalars) -> torch.Tensor:
+        """Returns each source's summed cross-entropy and then the objective, on the device."""
+        if not self.model.training:
+            # A callback has evaluated it.
+            self.model.train()
+        # Seeded afresh, dropout needs no saved state to resume exactly.
+        self._seed(ranks.rank())
+        sums = torch.zeros(len(self.feed.datasets) + 1, dtype=torch.float64, device=self.device)
+        for number, batch in enumerate(send_ahead(batches, self.device), 1):
+            loss_of = partial(self.family.loss, batch=batch, learned_tokens=learned_tokens)
+            losses = self.engine.accumulate(loss_of, last=number == len(batches))
+            sums += torch.cat([batch.losses_by_source(losses.by_token), losses.objective.detach().double().view(1)])
+            scalars.add(losses, batch)
+        return sums
+
+    def _seed(self, *key: int) -> None:
+        seeds = np.random.SeedSequence([self.settings.train.seed, self.step, *key], spawn_key=() if key else (0,))
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+
+    def _note(self, tally: Tally, *, updated: bool) -> None:
+        progress = self.progress
+        progress.documents += tally.total("documents")
+        progress.skipped_records += tally.total("skipped")
+        progress.updates += updated
+        progress.nonfinite_in_a_row = 0 if updated else progress.nonfinite_in_a_row + 1
+
+    def _loader(self) -> Loader:
+        settings, cursors, on_gpu = self.settings.train, self.progress.cursors, self.device.type == "cuda"
+        groups = settings.micro_batches(ranks.rank(), ranks.world_size(), fixed=self.family.has_own_code)
+        starts = {lane: cursors[lane] if cursors else None for group in groups for lane in group}
+        lanes = Lanes(self.feed, self.family.collator(self.settings.data.train), starts, groups)
+        workers = self.settings.data.workers
+        return Loader(lanes, (4 if on_gpu else 0) if workers is None else workers, pinned=on_gpu)
+
+    def _next_batches(self, loader: Loader) -> list[Batch]:
+        while True:
+            batches = next(loader)
+            self.progress.batches += 1
+            if not any(first <= self.progress.batches <= last for first, last in self.settings.train.skip_batches):
+                return batches
