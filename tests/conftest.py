@@ -2,8 +2,10 @@ import atexit
 import os
 import shutil
 import tempfile
+import time
+from types import SimpleNamespace
 
-from tests.hub.stand_in import Hub
+from tests.hub.stand_in import TOKEN, Hub
 
 # Set before the libraries read them. No test sees the user's token or cache, or any hub but the stand-in, and
 # parallel tests get a core each.
@@ -28,9 +30,13 @@ os.environ |= {
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from huggingface_hub import constants  # noqa: E402
+from huggingface_hub.utils import _http  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from m4.distributed.devices import exact_convolutions  # noqa: E402
+from m4.hub import client  # noqa: E402
+from m4.training.callbacks import pusher  # noqa: E402
 from tests.runs import write_config, write_documents  # noqa: E402
 from tests.tiny import Backbones  # noqa: E402
 
@@ -55,6 +61,19 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "device" in item.fixturenames]
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    """After `make test-families`, what became of each type."""
+    reports = (report for outcome in ("passed", "skipped") for report in terminalreporter.stats.get(outcome, ()))
+    found = [tuple(value) for report in reports for name, value in report.user_properties if name == "family"]
+    for fusion in sorted({fusion for _, fusion, _ in found}) if "not families" not in config.option.markexpr else ():
+        outcomes = {kind: outcome for kind, own, outcome in sorted(found, key=str) if own == fusion}
+        unbuilt = [kind for kind, outcome in outcomes.items() if outcome == "unbuilt"]
+        refused = [f"  {kind}: {outcome}" for kind, outcome in outcomes.items() if outcome not in (None, "unbuilt")]
+        works = len(outcomes) - len(unbuilt) - len(refused)
+        terminalreporter.write_line("\n".join([f"{fusion}: {works} work and {len(refused)} are refused.", *refused]))
+        terminalreporter.write_line(f"  No tiny model of {len(unbuilt)}: {', '.join(unbuilt)}")
+
+
 @pytest.fixture
 def device(request):
     """Where runs and commands go by themselves: with --cuda the GPU, which is hidden otherwise."""
@@ -62,8 +81,17 @@ def device(request):
         yield torch.device("cuda", 0) if request.config.getoption("--cuda") else torch.device("cpu")
 
 
-@pytest.fixture(scope="session")
-def stand_in():
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The stand-in, empty and within reach, with an empty cache and no pauses between tries."""
+    for kept in (HUB.repos, HUB.objects, HUB.faults, HUB.uploads, HUB.requests, HUB.commit_sizes):
+        kept.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for module in (_http, client, pusher):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     return HUB
 
 

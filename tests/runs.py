@@ -98,6 +98,10 @@ def column(lines, key="loss"):
     return [line[key] for line in lines]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -16,9 +16,14 @@ def git_id(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
+def large_file(path, content):
+    pointer = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return {"lfs": pointer} if path.endswith(".safetensors") else {}
+
+
 class Refusal(Exception):
-    def __init__(self, status, code=""):
-        self.status, self.code = status, code
+    def __init__(self, status, code="", message=""):
+        self.status, self.code, self.message = status, code, message
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.objects, self.uploads = {}, {}, []
+        self.requests, self.commit_sizes = [], []
         # A pattern of "METHOD path", and the statuses to answer its next requests with.
         self.faults = {}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -55,15 +61,16 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.extra = {}
         request = f"{self.command} {urlsplit(self.path).path}"
+        self.server.requests.append(request)
         try:
             for pattern, statuses in self.server.faults.items():
                 if statuses and re.search(pattern, request) and (fault := statuses.pop(0)):
-                    raise Refusal(fault)
+                    raise fault if isinstance(fault, Refusal) else Refusal(fault)
             status, content = 200, self.route(request)
         except Refusal as refusal:
             status, content, self.extra = (
                 refusal.status,
-                {"error": refusal.code},
+                {"error": refusal.message or refusal.code},
                 self.extra | {"X-Error-Code": refusal.code},
             )
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -88,6 +95,9 @@ class Handler(BaseHTTPRequestHandler):
             rf"DELETE /api/models/{repo}/tag/(.+)": lambda name, tag: self.repo(name).refs.pop(tag),
             rf"POST /{repo}\.git/info/lfs/objects/batch": self.batch,
             r"PUT /objects/(\w+)": self.store,
+            rf"GET /api/models/{repo}/refs": self.refs,
+            rf"GET /api/models/{repo}/lfs-files": self.large_files,
+            rf"POST /api/models/{repo}/lfs-files/batch": self.forget,
             rf"GET /api/models/{repo}/tree/([^/]+)(/.*)?": self.tree,
             rf"GET /api/models/{repo}(?:/revision/(.+))?": self.info,
             rf"(?:GET|HEAD) /{repo}/resolve/([^/]+)/(.+)": self.file,
@@ -134,6 +144,7 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, name, revision):
         repo = self.repo(name)
         files = dict(repo.files(revision))
+        self.server.commit_sizes.append(len(self.body.splitlines()) - 1)
         for line in map(json.loads, self.body.splitlines()):
             value = line["value"]
             if line["key"] == "file":
@@ -156,6 +167,19 @@ class Handler(BaseHTTPRequestHandler):
         repo.refs[tag] = repo.resolve(revision)
         return {}
 
+    def refs(self, name):
+        refs = [{"name": ref, "ref": ref, "targetCommit": commit} for ref, commit in self.repo(name).refs.items()]
+        return {"branches": refs[:1], "tags": refs[1:], "converts": []}
+
+    def large_files(self, name):
+        fixed = {"filename": "", "oid": "", "pushedAt": "2026-01-01T00:00:00.000Z"}
+        return [fixed | {"fileOid": oid, "size": len(content)} for oid, content in self.server.objects.items()]
+
+    def forget(self, name):
+        for oid in json.loads(self.body)["deletions"]["sha"]:
+            del self.server.objects[oid]
+        return {}
+
     def info(self, name, revision):
         repo = self.repo(name)
         siblings = [{"rfilename": path} for path in repo.files(revision)]
@@ -168,7 +192,7 @@ class Handler(BaseHTTPRequestHandler):
             if f"/{path}".startswith(folder or "")
         }
         return [
-            {"type": "file", "path": path, "size": len(content), "oid": git_id(content)}
+            {"type": "file", "path": path, "size": len(content), "oid": git_id(content)} | large_file(path, content)
             for path, content in files.items()
         ]
 

@@ -5,34 +5,16 @@ import re
 
 import pytest
 import yaml
-from huggingface_hub import constants
-from huggingface_hub.utils import _http
 from torch.testing import assert_close
 
 import m4
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
-from m4.training.callbacks import pusher
 from m4.training.config.file import load_run
 from m4.training.preview import Preview
 from tests.hub.stand_in import TOKEN
-from tests.runs import column, metrics, train, vloom, write_jsonl
+from tests.runs import column, contents, metrics, train, vloom, write_jsonl
 from tests.tiny import picture, prompt
-
-
-@pytest.fixture
-def hub(stand_in, monkeypatch, tmp_path):
-    stand_in.repos.clear(), stand_in.faults.clear(), stand_in.uploads.clear()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(pusher, "SECONDS_BEFORE_RETRY", (0, 0))
-    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
-    return stand_in
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_model_and_processor_round_trip_by_revision(hub, backbones):
