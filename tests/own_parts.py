@@ -6,7 +6,13 @@ import transformers as hf
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from m4 import VLOOMForCausalLM, VLOOMPreTrainedModelBase
+from m4 import Callback, VLOOMForCausalLM, VLOOMPreTrainedModelBase
+
+
+class StopsAtStepTwo(Callback):
+    def on_step(self, run, metrics):
+        if run.step == 2:
+            run.stop()
 
 
 class Queries(nn.Module):

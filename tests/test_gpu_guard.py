@@ -49,7 +49,7 @@ def test_only_the_end_of_a_step_waits_and_the_kernel_gives_the_cpus_loss(watched
         for step in steps(config, name):
             assert step["waits"] and len(step["waits"]) <= 2, (name, step["waits"])
             assert all(
-                place.startswith(("training/trainer.py", "training/callbacks/gates.py")) for place in step["waits"]
+                place.startswith(("training/stepper.py", "training/callbacks/gates.py")) for place in step["waits"]
             )
             if name != "soft-cap":
                 assert step["kernel_calls"] and not step["masked_calls"], name

@@ -141,7 +141,7 @@ def test_bf16_resumes_bit_exactly_and_a_non_finite_step_changes_nothing(config, 
         name: [*engine, "train.precision=bf16", "train.steps=6", "train.micro_batch_size=2"]
         for name, engine in ENGINES.items()
     }
-    overflow = ["train.z_loss=1e38", "train.steps=2", "train.save_every=1"]
+    overflow = ["train.z_loss=1e38", "train.save_every=1", "train.callbacks=[tests.own_parts:StopsAtStepTwo]"]
     first = on_two_ranks(config, runs | {f"{name}-inf": [*engine, *overflow] for name, engine in runs.items()})
     for name in runs:
         cut_back(tmp_path / name, tmp_path / f"{name}-again", 4)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
-from m4.training.checkpoints import as_model, tensor_store
+from m4.training.checkpoints import exporting, tensor_store
 from m4.training.families.composed import Composed
 from m4.training.trainer import Trainer
 from tests.runs import column, launcher, metrics, started, train, vloom, wait_until, write_documents
@@ -133,7 +133,7 @@ def test_a_save_that_fails_halfway_leaves_the_previous_checkpoint(config, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(tensor_store, "save_file", failing)
-        assert vloom("train", config) != 0
+        assert vloom("train", config, "train.background_saves=false") != 0
     assert isinstance(failure, KeyboardInterrupt) or "No space left" in capsys.readouterr().err
     assert without_times(train(config, tmp_path / "run")) == without_times(expected)
     assert steps_saved(tmp_path / "run") == [4, 8, 10]
@@ -188,12 +188,12 @@ def test_a_new_stage_starts_from_earlier_weights_with_other_parts_unfrozen(confi
     assert "model.freeze_connector was None and is True" in capsys.readouterr().err
     assert vloom("data", "check", config, *stage) == 0
     assert vloom("train", config, *stage, "model.fusion=inline") == 1
-    assert "only freezing, tiles and the vocabulary" in capsys.readouterr().err
+    assert "With pretrained, only freezing, the vocabulary" in capsys.readouterr().err
 
 
 def test_exporting_a_tied_model_in_several_files(config, tmp_path, monkeypatch, capsys):
     train(config, tmp_path / "run")
-    monkeypatch.setattr(as_model, "FILE_BYTES", 50_000)
+    monkeypatch.setattr(exporting, "FILE_BYTES", 50_000)
     assert vloom("export", tmp_path / "run/checkpoints/step-10", tmp_path / "out") == 0
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     model, report = VLOOMForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
