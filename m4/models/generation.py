@@ -45,7 +45,7 @@ class PictureGenerationMixin(GenerationMixin):
         ids = (torch.arange(10, device=self.device) * 7 + 5).remainder(self.config.num_pretrained_tokens).view(2, 5)
         mask = torch.ones_like(ids)
         mask[0, :2] = 0
-        plain = {
+        plain: dict[str, Any] = {
             "do_sample": False,
             "num_beams": 1,
             "num_return_sequences": 1,

@@ -40,7 +40,7 @@ class CrossAttentionFusion(Fusion):
 
     def logits_to_keep(self, asked: int | Tensor, input_ids: Tensor) -> int | Tensor:
         """Given a number, layers that share keys would run on the last tokens alone, unknown to our blocks."""
-        if isinstance(asked, int) and getattr(self.config.text_config, "num_kv_shared_layers", 0):
+        if isinstance(asked, int) and getattr(self.config.text_config, "num_kv_shared_layers", None):
             return torch.arange(input_ids.shape[1], device=input_ids.device)[-asked:]
         return asked
 
