@@ -60,7 +60,7 @@ def test_callbacks_are_closed_when_one_fails(config):
     diary = Diary()
     with pytest.raises(KeyError, match="mine"):
         train(load_run(config), [diary, Broken()])
-    assert diary.calls == ["start 0", "close"]
+    assert diary.calls == ["start 0", "saved step-1", "close"]
 
 
 class Bigrams:
@@ -94,6 +94,9 @@ class Bigrams:
 
     def describe(self, folder, prompt_form):
         (folder / "about.txt").write_text("bigrams")
+
+    def check_description(self, folder):
+        assert (folder / "about.txt").exists()
 
     def describe_code(self, folder):
         pass

@@ -57,7 +57,7 @@ class Composed:
 
     def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
         pictures = {}
-        if batch.pictures and self._cache and self.model.training:
+        if batch.pictures and self._cache:
             pictures["vision_features"] = self._cache.features(batch.pictures)
         elif batch.pictures:
             pictures["pixel_values"] = self.encoder.images.normalize(batch.pictures.stacked())
