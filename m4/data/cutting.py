@@ -1,7 +1,9 @@
 """Cutting a long document into pieces that fit a row."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, chain, islice, takewhile
 
 import numpy as np
 
@@ -39,6 +41,14 @@ def join(runs: list[Tokens]) -> Tokens:
     return Tokens(np.concatenate([run.ids for run in kept]), learned, tuple(p for run in runs for p in run.pictures))
 
 
+def _added_lengths(runs: Iterable[Tokens]) -> Iterator[int]:
+    """What `join` keeps of each."""
+    follows_picture = False
+    for run in runs:
+        yield len(run) - (follows_picture and run.shares_boundary)
+        follows_picture = bool(run.pictures)
+
+
 def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Tokens]:
     """Pieces of at most `seq_len` tokens, in which every learned token stands once.
 
@@ -48,10 +58,12 @@ def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Token
     piece, used = list(start), sum(map(len, start))
     opening = len(piece)
     latest: list[Tokens] = []
-    waiting: list[Tokens] = []
+    waiting: deque[Tokens] = deque()
 
-    def size(more: list[Tokens], after: list[Tokens]) -> int:
-        return len(join([*after[-1:], *more])) - sum(map(len, after[-1:])) if more else 0
+    def fitting(pictures: Iterable[Tokens]) -> list[int]:
+        """What the piece's length is after each of these, for as long as that leaves room for text."""
+        lengths = accumulate(_added_lengths(chain(piece[-1:], pictures)), initial=used - sum(map(len, piece[-1:])))
+        return list(takewhile(lambda length: length < seq_len, islice(lengths, 1 + bool(piece), None)))
 
     for run in runs:
         if run.pictures:
@@ -59,16 +71,14 @@ def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Token
             continue
         # Pictures go where the text after them begins.
         while waiting:
-            if used + size(waiting, piece) >= seq_len and len(piece) > opening:
+            if len(lengths := fitting(waiting)) < len(waiting) and len(piece) > opening:
                 yield join(piece)
                 piece, used, opening = list(start), sum(map(len, start)), len(start)
-            count = len(waiting)
-            while count and used + size(waiting[:count], piece) >= seq_len:
-                count -= 1
-            if not count:
+                lengths = fitting(waiting)
+            if not lengths:
                 raise BadRecord(f"A picture takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}.")
-            used += size(waiting[:count], piece)
-            piece, latest, waiting = piece + waiting[:count], [waiting[count - 1]], waiting[count:]
+            piece += [waiting.popleft() for _ in lengths]
+            used, latest = lengths[-1], piece[-1:]
         while len(run):
             if used == seq_len:
                 yield join(piece)
@@ -90,5 +100,10 @@ def whole_turns(runs: list[Tokens], seq_len: int) -> Tokens:
         first = answer_ends[0] if len(answer_ends) else len(whole)
         raise BadRecord(f"Its first answer ends at token {first}, beyond seq_len={seq_len}.")
     length = answer_ends[answer_ends <= seq_len][-1]
-    count = next(count for count in range(1, len(runs) + 1) if len(join(runs[:count])) >= length)
-    return replace(join(runs[:count])[:length], shortened=bool(whole.learned[length:].any()))
+    return replace(join(first_tokens(runs, length)), shortened=bool(whole.learned[length:].any()))
+
+
+def first_tokens(runs: list[Tokens], length: int) -> list[Tokens]:
+    """The runs that join to so many tokens."""
+    count, end = next((n, end) for n, end in enumerate(accumulate(_added_lengths(runs))) if end >= length)
+    return [*runs[:count], runs[count][: len(runs[count]) - (end - length)]]

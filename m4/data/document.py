@@ -1,8 +1,10 @@
 """The one form that all data takes after it is read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -44,6 +46,12 @@ class Turn:
     """Opens a turn of a chat. The parts up to the next one are what `role` says."""
 
     role: str
+    # The message's other fields, for the chat template: `tool_calls`, `reasoning_content`, `tool_call_id`, `name`.
+    extras: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # Whether the calls and the reasoning among them are learned.
+    learned: bool = False
+    # On a chat's first turn, the tools that the assistant may call, as JSON schemas.
+    tools: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
 
 
 Part = Text | Picture | Turn
@@ -69,10 +77,32 @@ class Document:
     def is_chat(self) -> bool:
         return bool(self.parts) and isinstance(self.parts[0], Turn)
 
-    def check(self, max_pictures: int) -> None:
+    @property
+    def has_learned(self) -> bool:
+        return any(_is_learned(part) for part in self.parts)
+
+    def as_context(self) -> "Document":
+        """With nothing to learn."""
+        return Document(
+            tuple(part if isinstance(part, Picture) else replace(part, learned=False) for part in self.parts)
+        )
+
+    def before_the_answer(self) -> "Document":
+        """The prompt for the last thing that is learned, if anything is."""
+        if not self.has_learned:
+            return self.as_context()
+        last = max(index for index, part in enumerate(self.parts) if _is_learned(part))
+        if not self.is_chat:
+            return Document(self.parts[:last]).as_context()
+        turn = max(index for index, part in enumerate(self.parts[: last + 1]) if isinstance(part, Turn))
+        return Document((*self.parts[:turn], Turn("assistant"), *self.parts[turn + 1 : last])).as_context()
+
+    def check(self, max_pictures: int, max_characters: float = math.inf) -> None:
         if len(self.pictures) > max_pictures:
             raise BadRecord(f"It has {len(self.pictures)} pictures, more than max_pictures={max_pictures}.")
-        if not any(isinstance(part, Text) and part.learned and part.text for part in self.parts):
+        if (length := sum(len(part.text) for part in self.parts if isinstance(part, Text))) > max_characters:
+            raise BadRecord(f"It has {length:,} characters, more than max_characters={max_characters}.")
+        if not self.has_learned:
             raise BadRecord("It has no text to learn.")
 
     def in_epoch(self, epoch: int) -> "Document":
@@ -80,3 +110,7 @@ class Document:
         if len(self.answers) < 2:
             return self
         return replace(self, parts=(*self.parts[:-1], Text(self.answers[epoch % len(self.answers)])))
+
+
+def _is_learned(part: Part) -> bool:
+    return not isinstance(part, Picture) and part.learned and part != Text("")

@@ -24,8 +24,8 @@ class DocumentEncoder:
 
     def pieces(self, document: Document) -> list[Tokens]:
         """The document in pieces of at most `seq_len`; only those with something to learn."""
-        document.check(self.settings.max_pictures)
-        runs = self._runs(document)
+        document.check(self.settings.max_pictures, self.settings.max_characters)
+        runs = self.runs(document)
         if document.is_chat:
             pieces = [whole_turns(runs, self.settings.seq_len)]
         else:
@@ -38,7 +38,7 @@ class DocumentEncoder:
 
     def whole(self, document: Document) -> Tokens:
         """The document however long it is. One with nothing learned is a prompt, and is left open."""
-        return join(self._runs(document))
+        return join(self.runs(document))
 
     def pixels(self, picture: Picture) -> np.ndarray:
         """(views, 3, size, size) bytes."""
@@ -50,19 +50,19 @@ class DocumentEncoder:
         parts = [
             Span(part.text, learned=part.learned)
             if isinstance(part, Text)
-            else part.role
+            else chat.Opening(part.role, part.extras, part.learned, part.tools)
             if isinstance(part, Turn)
             else None
             for part in document.parts
         ]
         if document.is_chat:
             return chat.chat_spans(self.processor, self.tokenize, parts)
-        spans = [part for part in parts if not isinstance(part, str)]
+        spans = [part for part in parts if not isinstance(part, chat.Opening)]
         if any(span and span.learned for span in spans):
             spans.append(Span(self.processor.tokenizer.eos_token or "", markup=True, learned=True))
         return [Span(self.processor.start, markup=True), *spans]
 
-    def _runs(self, document: Document) -> list[Tokens]:
+    def runs(self, document: Document) -> list[Tokens]:
         """The text between pictures, and each picture with both of its boundaries."""
         limits = self.settings
         spans: list[Span] = []

@@ -15,7 +15,6 @@ import torch
 from m4 import files, ownership
 from m4.data.dataset import Dataset, Shard
 from m4.data.document import Document, Part, Picture, Text, Turn
-from m4.data.readers.prompts import before_the_answer
 from m4.errors import UsageError, first_line
 from m4.evaluation.predictor import Predictor
 from m4.models.language.tokens import IMAGE
@@ -46,7 +45,7 @@ class Asking:
 
     def about(self, record: Document) -> Document:
         """A record's own prompt, with ours after it."""
-        parts = list(before_the_answer(record).parts)
+        parts = list(record.before_the_answer().parts)
         if record.is_chat:
             return Document((*parts[:-1], *([Text("\n" + self.prompt, False)] if self.prompt else []), parts[-1]))
         first, *others = (Text(text, False) for text in self.prompt.split(IMAGE))

@@ -18,16 +18,17 @@ class Sample:
 
     @property
     def question(self) -> Document:
-        """Everything before the last text."""
-        return Document(self.document.parts[: self._last_text])
+        """Everything before the last text that is learned."""
+        return Document(self.document.parts[: self._last_text + 1]).before_the_answer()
 
     @property
     def answers(self) -> tuple[str, ...]:
-        return self.document.answers or (Document(self.document.parts[self._last_text :]).text.strip(),)
+        return self.document.answers or (Document((self.document.parts[self._last_text],)).text.strip(),)
 
     @property
     def _last_text(self) -> int:
-        return max(index for index, part in enumerate(self.document.parts) if isinstance(part, Text))
+        texts = (index for index, part in enumerate(self.document.parts) if isinstance(part, Text) and part.learned)
+        return max(texts, default=len(self.document.parts) - 1)
 
     def asked(self, prompt: str) -> "Sample":
         """As a chat in which the user says `prompt`: after the question, if there is one."""
@@ -48,7 +49,9 @@ def read_samples(dataset: Dataset, limits: Limits, limit: int | None, seed: int)
         shard = dataset.shard(address.shard)
         try:
             document = shard.read(address.record)
-            document.check(limits.max_pictures)
+            document.check(limits.max_pictures, limits.max_characters)
+            if not any(isinstance(part, Text) and part.learned for part in document.parts):
+                raise UsageError("Its answers are tool calls alone, with no text to score.")
         except UsageError as error:
             skips.append(Skip(shard.origin(address.record), first_line(error)))
             continue
@@ -69,9 +72,7 @@ def with_examples(examples: Sequence[Sample], query: Sample, answer: str | None)
     for example in examples:
         ending = "" if example.document.is_chat else "\n"
         parts += [*example.question.parts, Text(example.answers[0] + ending)]
-    context = [
-        replace(part, learned=False) if isinstance(part, Text) else part for part in (*parts, *query.question.parts)
-    ]
+    context = Document((*parts, *query.question.parts)).as_context().parts
     return Document((*context, *([] if answer is None else [Text(answer)])))
 
 

@@ -16,7 +16,7 @@ _VIEWS = re.compile(TILE.format(r"(\d)", r"(\d)") + "|" + GLOBAL_VIEW)
 
 
 def assistant_mask(
-    render: Callable[[list[dict[str, Any]]], str],
+    render: Callable[..., str],
     tokenizer: SpanTokenizer,
     markup: PictureMarkup,
     conversation: list[dict[str, Any]],
@@ -25,12 +25,12 @@ def assistant_mask(
 ) -> list[int]:
     """`ids` have no padding, and `text` is what they decode to."""
     messages = [message | {"content": _entries(message.get("content"))} for message in conversation]
-    learned = {
-        number: entry
+    learned = [
+        number
         for number, message in enumerate(messages)
-        for entry in message["content"]
-        if message["role"] == "assistant" and entry.get("text", "").strip()
-    }
+        if message["role"] == "assistant"
+        and (message.get("tool_calls") or any(entry.get("text", "").strip() for entry in message["content"]))
+    ]
     spans: list[Span] = []
     grids = _grids(text)
     for span in rendered_spans(render, tokenizer, messages, learned):

@@ -1,8 +1,8 @@
 """Chats: a template that knows of pictures, and which of the tokens that it gives are learned."""
 
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from m4.errors import UsageError, first_line
 from m4.models.language.tokens import IMAGE
+from m4.processing.answers import BEGIN, END, THINKING, Message, marked, shared_start
 from m4.processing.spans import Span, SpanTokenizer
-
-# Marks the end of an answer on its way through the template.
-_END = "\ufdd3"
 
 # Put before a language model's template, it turns lists of text and pictures into the strings that it expects.
 _FLATTEN = (
@@ -33,8 +31,14 @@ _FLATTEN = (
     "{%- set messages = flat.messages %}"
 )
 _DEFAULT = (
+    "{{ 'Tools: ' + tools | tojson + '\\n' if tools else '' }}"
     "{% for message in messages %}"
-    "{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{{ message['role'] | capitalize }}: "
+    "{{ '<think>' + message['reasoning_content'] + '</think>' if message['reasoning_content'] else '' }}"
+    "{{ message['content'] or '' }}"
+    "{% for call in message['tool_calls'] or [] %}"
+    "{{ '<tool_call>' + call['function'] | tojson + '</tool_call>' }}"
+    "{% endfor %}"
     "{{ eos_token if message['role'] == 'assistant' and eos_token else '' }}{{ '\\n' }}"
     "{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
@@ -67,58 +71,80 @@ def content_of(markup: str) -> list[dict[str, str]]:
     return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
-def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[str | Span | None]) -> list[Span | None]:
+@dataclass(frozen=True)
+class Opening:
+    """The start of a turn."""
+
+    role: str
+    extras: Mapping[str, Any]
+    learned: bool
+    tools: Sequence[Mapping[str, Any]]
+
+
+def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[Opening | Span | None]) -> list[Span | None]:
     """A chat as its template writes it, with the answers and their stop tokens learned.
 
-    Among `parts` a string opens that role's turn; there and in the result, None is a picture. An empty last turn
-    of the assistant asks for an answer.
+    Among `parts` and in the result, None is a picture. An empty last turn of the assistant asks for an answer.
     """
-    messages: list[dict[str, Any]] = []
-    learned: dict[int, dict[str, Any]] = {}
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {literal(key): literal(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [literal(item) for item in value]
+        return tokenizer.escape(value.replace(END, "").replace(BEGIN, "")) if isinstance(value, str) else value
+
+    messages: list[Message] = []
+    learned, tools = set(), []
     for part in parts:
-        if isinstance(part, str):
-            messages.append({"role": part, "content": []})
-            continue
-        text = part and {"type": "text", "text": tokenizer.escape(part.text.replace(_END, ""))}
-        messages[-1]["content"].append(text or {"type": "image"})
-        if part and text and part.learned and part.text.strip():
-            learned[len(messages) - 1] = text
+        if isinstance(part, Opening):
+            messages.append({"role": part.role, "content": [], **literal(part.extras)})
+            tools += literal(part.tools)
+        elif part is None:
+            messages[-1]["content"].append({"type": "image"})
+        else:
+            text = literal(part.text)
+            # A tokenizer may have tokens of its own for these.
+            for tag in THINKING if messages[-1]["role"] == "assistant" else ():
+                text = text.replace(tokenizer.escape(tag), tag)
+            messages[-1]["content"].append({"type": "text", "text": text})
+        if part and part.learned and (isinstance(part, Opening) or part.text.strip()):
+            learned.add(len(messages) - 1)
     is_open = messages[-1] == {"role": "assistant", "content": []}
-    render = partial(processor.apply_chat_template, add_generation_prompt=is_open)
-    return rendered_spans(render, tokenizer, messages[: -1 if is_open else None], learned)
+    render = partial(processor.apply_chat_template, add_generation_prompt=is_open, **{"tools": tools} if tools else {})
+    return rendered_spans(render, tokenizer, messages[: -1 if is_open else None], sorted(learned), tools)
 
 
 def rendered_spans(
-    render: Callable[[list[dict[str, Any]]], str],
+    render: Callable[..., str],
     tokenizer: SpanTokenizer,
-    messages: list[dict[str, Any]],
-    learned: dict[int, dict[str, Any]],
+    messages: list[Message],
+    learned: list[int],
+    tools: Sequence[Message] = (),
 ) -> list[Span | None]:
-    """`learned` has, by the number of each message that is, its last text, which is changed here."""
-    answers = ["".join(entry.get("text", IMAGE) for entry in messages[number]["content"]) for number in learned]
-    for last in learned.values():
-        # Inside any white space, which the template may trim.
-        body = last["text"].rstrip()
-        last["text"] = body + _END + last["text"][len(body) :]
+    """`learned` has the numbers of the messages that are. Their contents are lists, and are changed here."""
     try:
-        rendered = render(messages)
+        rendered, answers = marked(render, tokenizer, messages, learned, tools)
     except (TemplateError, TypeError) as error:
         raise UsageError(f"The chat template refuses it: {first_line(error)}") from error
-    *answered, rest = rendered.split(_END)
+    *answered, rest = rendered.split(END)
     pictures = sum(entry["type"] == "image" for message in messages for entry in message["content"])
     if len(answered) != len(answers) or rendered.count(IMAGE) != pictures:
         raise UsageError("The chat template drops or repeats one of its answers or pictures.")
 
     spans: list[Span] = []
     stretches = [*answered, rest]
-    for index, answer in enumerate(answers):
+    for index, (number, answer) in enumerate(answers.items()):
         before, after = stretches[index], stretches[index + 1]
-        # A template may drop the start of an answer, such as an earlier turn's reasoning.
-        start = len(before) - len(os.path.commonprefix([before[::-1], answer.rstrip()[::-1]]))  # noqa: RUF071
+        if BEGIN in before:
+            start, before = before.index(BEGIN), before.replace(BEGIN, "")
+        else:
+            # A template may drop the start of an answer.
+            start = len(before) - shared_start(before[::-1], answer.rstrip()[::-1])
         stop = tokenizer.leading_special(after)
         ending = after[:stop]
         # Without a token that ends it, nothing would stop an answer. After the last, EOS takes the place of any text.
-        if not stop and index == len(answers) - 1 and (not after.strip() or max(learned) == len(messages) - 1):
+        if not stop and index == len(answers) - 1 and (not after.strip() or number == len(messages) - 1):
             ending, stop = tokenizer.eos_token, len(after)
         spans += [Span(before[:start], markup=True), Span(before[start:] + ending, markup=True, learned=True)]
         stretches[index + 1] = after[stop:]

@@ -64,6 +64,11 @@ class SpanTokenizer:
         found = self._special.match(markup, len(markup) - len(markup.lstrip()))
         return found.end() if found and found[0] not in MARKUP else 0
 
+    def trailing_special(self, markup: str) -> int:
+        """Where the special token starts that `markup` ends with; its length if there is none."""
+        endings = [token for token in self._alias if markup.endswith(token) and token not in MARKUP]
+        return len(markup) - max(map(len, endings), default=0)
+
     def __call__(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and for each the index of the span in which it ends."""
         texts = [self._aliased(span) for span in spans]

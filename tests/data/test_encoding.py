@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AddedToken, PreTrainedTokenizerFast
 
 from m4 import VLOOMProcessor
+from m4.data import cutting
 from m4.data.document import BadRecord, Document, Picture, Text, Turn
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
@@ -132,3 +133,12 @@ def test_cutting_loses_doubles_and_mislabels_nothing(parts, seq_len, kind):
     assert all(len(piece) <= seq_len and not piece.learned[0] for piece in pieces)
     found = [token for piece in pieces for token in learned_with_their_pictures(piece)]
     assert found == learned_with_their_pictures(encoder.whole(document))
+
+
+def test_cutting_many_pictures_joins_each_run_a_few_times(monkeypatch):
+    joined, join = [], cutting.join
+    monkeypatch.setattr(cutting, "join", lambda runs: joined.append(len(runs)) or join(runs))
+    pictures = [Picture(picture(0, (2, 2)))] * 500
+    encoder_for(seq_len=48).pieces(Document((*pictures, Text("A"))))
+    encoder_for(seq_len=2200).pieces(Document((Turn("user"), *pictures, *chat().parts[1:] * 20)))
+    assert sum(joined) < 4 * 500
