@@ -147,8 +147,12 @@ def is_predictions(content: bytes) -> bool:
     return False
 
 
-def is_cache_entry(path: Path, root: Path) -> bool:
+def is_feature_cache_entry(path: Path, root: Path) -> bool:
     return bool(_CACHE_ENTRY.fullmatch(path.relative_to(root).as_posix()))
+
+
+def is_data_cache_entry(path: Path) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{64}\.(data|partial)", path.name))
 
 
 def _replaced(path: Path) -> Path:

@@ -3,10 +3,15 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from threading import Thread
 from weakref import WeakValueDictionary
 
 from m4.data.document import BadRecord, Document
+from m4.errors import UsageError
+
+FETCHES_AT_ONCE = 4
 
 
 class Shard(ABC):
@@ -22,12 +27,8 @@ class Shard(ABC):
         """Where a person finds the record: a file and a line."""
 
     def blocks(self) -> list[int]:
-        """The sizes of the runs of records that can only be read together. Shuffling keeps each run together."""
+        """The sizes of the runs of records that are stored together, such as row groups."""
         return [len(self)]
-
-    def hold(self, index: int) -> object:
-        """Whatever must stay alive for this record's neighbours to be read cheaply."""
-        return None
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Dataset:
     def __init__(self, format: str, shards: Sequence[Callable[[], Shard]], fingerprint: Callable[[], str]) -> None:
         self.format = format
         self.fingerprint = fingerprint
+        # A hash of every byte, where that is cheap.
+        self.whole_hash: Callable[[], str | None] = lambda: None
+        # The fields that were used and ignored in the records that have been read.
+        self.fields: Callable[[], dict[str, list[str]]] = dict
+        # Brings a remote shard here.
+        self.fetch: Callable[[int], object] | None = None
         self._openers = shards
         self._open: WeakValueDictionary[int, Shard] = WeakValueDictionary()
         self._recent: deque[Shard] = deque(maxlen=2)
@@ -64,6 +71,18 @@ class Dataset:
             shard = self._open[index] = self._openers[index]()
             self._recent.append(shard)
         return shard
+
+    def fetch_ahead(self, numbers: Sequence[int]) -> None:
+        """In the background. A failure shows when the shard is opened."""
+
+        def fetch_in_turn(fetch: Callable[[int], object]) -> None:
+            for number in waiting:
+                with suppress(OSError, UsageError):
+                    fetch(number)
+
+        waiting = iter(numbers)
+        for _ in range(FETCHES_AT_ONCE if self.fetch else 0):
+            Thread(target=fetch_in_turn, args=(self.fetch,), daemon=True).start()
 
     def records(self) -> Iterator[tuple[str, Document | BadRecord]]:
         """Every record in the order of the files, with its origin."""

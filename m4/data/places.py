@@ -1,20 +1,18 @@
 """Files and folders, on this machine or behind an fsspec URL."""
 
 import glob
-import hashlib
+import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
-import fsspec
 from braceexpand import braceexpand
 
+from m4.data import remote
 from m4.errors import UsageError, is_passing, some_of
-
-SAMPLED_FILES = 16
-SAMPLED_BYTES = 2**18
 
 
 @dataclass(frozen=True, order=True)
@@ -24,7 +22,7 @@ class Place:
     url: str
 
     def __str__(self) -> str:
-        return self.url
+        return remote.shown(self.url)
 
     def __truediv__(self, name: str) -> "Place":
         return Place(f"{self.url.rstrip('/')}/{name}" if self.is_remote else os.fspath(Path(self.url, name)))
@@ -35,7 +33,7 @@ class Place:
 
     @property
     def name(self) -> str:
-        return PurePosixPath(self.url).name
+        return PurePosixPath(str(self)).name
 
     @property
     def suffix(self) -> str:
@@ -49,30 +47,31 @@ class Place:
         return self / ".." if self.name in ("", "..") else Place(os.fspath(Path(self.url).parent))
 
     def is_file(self) -> bool:
-        if self.is_remote:
-            return self._call("isfile")
         try:
-            return Path(self.url).is_file()
+            return remote.facts(self.url).is_file if self.is_remote else Path(self.url).is_file()
         except OSError as error:
             # A record may give any text as a path.
+            if self.is_remote and not isinstance(error, FileNotFoundError):
+                raise
             _unless_passing(error)
             return False
 
     def is_dir(self) -> bool:
-        return not self.is_file() and self._call("isdir") if self.is_remote else Path(self.url).is_dir()
-
-    def size(self) -> int:
-        return self._call("size") if self.is_remote else Path(self.url).stat().st_size
+        with suppress(FileNotFoundError):
+            return not remote.facts(self.url).is_file if self.is_remote else Path(self.url).is_dir()
+        return False
 
     def open(self) -> IO[bytes]:
-        return self._call("open", "rb") if self.is_remote else Path(self.url).open("rb")
+        """A remote file is fetched whole, into memory. `Content` is for those that may be large."""
+        if not self.is_remote:
+            return Path(self.url).open("rb")
+        remote.download(self.url, file := io.BytesIO())
+        file.seek(0)
+        return file
 
-    def read(self, start: int = 0, end: int | None = None) -> bytes:
-        if self.is_remote:
-            return self._call("cat_file", start=start, end=end) if end != start else b""
+    def read(self, end: int = -1) -> bytes:
         with self.open() as file:
-            file.seek(start)
-            return file.read(-1 if end is None else end - start)
+            return file.read(end)
 
     def walk(self) -> list[str]:
         """The files below a folder, by their relative names, without hidden ones and archivers' litter."""
@@ -80,19 +79,11 @@ class Place:
 
     def _names(self) -> Iterator[str]:
         if self.is_remote:
-            system, root = fsspec.url_to_fs(self.url)
-            yield from (path.removeprefix(root).lstrip("/") for path in system.find(root))
+            yield from remote.names_below(self.url)
             return
         for folder, _, names in os.walk(self.url, onerror=_unless_passing, followlinks=True):
             prefix = Path(folder).relative_to(self.url).as_posix() + "/"
             yield from (prefix.removeprefix("./") + name for name in names)
-
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            system, path = fsspec.url_to_fs(self.url)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"Cannot open {self.url}: {error}") from error
-        return getattr(system, method)(path, *args, **kwargs)
 
 
 def _unless_passing(error: OSError) -> None:
@@ -117,7 +108,7 @@ def expand(pattern: str) -> list[Place]:
         return []
     places, absent = [], []
     for alternative in alternatives:
-        if glob.has_magic(alternative):
+        if glob.has_magic(remote.shown(alternative)):
             places += sorted(place for place in _matches(alternative) if not is_litter(place.name))
         elif len(alternatives) > 1:
             places.append(Place(alternative))
@@ -132,20 +123,4 @@ def expand(pattern: str) -> list[Place]:
 def _matches(pattern: str) -> Iterator[Place]:
     if "://" not in pattern:
         return map(Place, glob.glob(pattern, recursive=True))  # noqa: PTH207 (the pattern may be absolute)
-    system, path = fsspec.url_to_fs(pattern)
-    return (Place(system.unstrip_protocol(match)) for match in system.glob(path))
-
-
-def fingerprint(files: Sequence[Place]) -> str:
-    """Tells files apart by content, wherever they lie: their number and sizes, and the bytes of a sample."""
-    sample = files[:: -(-len(files) // SAMPLED_FILES)]
-    digest = hashlib.sha256(str(len(files)).encode())
-    if not files[0].is_remote:
-        digest.update(str([file.size() for file in files]).encode())
-    # Few files are read more densely: a table of captions is read whole up to 64 MiB.
-    pieces = max(1, SAMPLED_FILES**2 // len(sample) ** 2)
-    for file in sample:
-        size = file.size()
-        for start in range(0, size, max(SAMPLED_BYTES, size // pieces)):
-            digest.update(file.read(start, min(size, start + SAMPLED_BYTES)))
-    return digest.hexdigest()
+    return map(Place, remote.matches(pattern))

@@ -64,7 +64,7 @@ def check_source(
         try:
             if isinstance(record, BadRecord):
                 raise record
-            record.check(limits.max_pictures)
+            record.check(limits.max_pictures, limits.max_characters)
             return [picture.load(limits.max_pixels).size for picture in record.pictures]
         except UsageError as error:
             return error
@@ -90,7 +90,7 @@ def check_source(
                 documents_continued=int(len(pieces) > 1),
                 chats_shortened=int(pieces[0].shortened),
             )
-    return findings.report()
+    return findings.report() | {"fields": dataset.fields()}
 
 
 def packing_fill(rows: list[Row], seq_len: int) -> float:

@@ -63,7 +63,11 @@ class SourceSettings(Settings):
     split: str | None = None
     """Which part of data that has several. Default: `train`, or `validation` for a validation source."""
     subset: str | None = None
-    """The configuration of a data set on the hub."""
+    """Which of a data set's configurations: a name in its README, a folder, or the start of its files' names."""
+    revision: str | None = None
+    """A branch, a tag or a commit of a data set on the hub."""
+    ignore: list[str] = []
+    """Fields to leave out of every record, which are then neither read nor warned of."""
     encoding: str | None = None
     """Of text files. Default: UTF-8, or UTF-16 with a byte order mark."""
     fetch_urls: bool = False
@@ -85,7 +89,7 @@ class SourceSettings(Settings):
 
     def ordering(self) -> dict[str, Any]:
         """The settings that, with the content, decide which documents come when."""
-        return self.model_dump(include={"weight", "columns", "split", "subset"})
+        return self.model_dump(include={"weight", "columns", "split", "subset", "ignore"})
 
 
 def as_sources(given: Any) -> list[Any]:
@@ -109,6 +113,12 @@ class Limits(Settings):
     """So is a longer line, or a larger file in a tar."""
     max_pictures: PositiveInt = 1000
     """So is a document with more pictures."""
+    max_characters: PositiveInt = 5_000_000
+    """So is one with more text, which would take hundreds of megabytes to tokenise."""
+    cache_dir: Location | None = None
+    """For downloads, decompressed files and indices. Default: `assets/m4` in Hugging Face's cache folder."""
+    cache_gb: PositiveFloat = 100
+    """The most that it holds. What was used longest ago gives way."""
 
 
 class EncodingSettings(Limits):

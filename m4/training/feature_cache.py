@@ -55,17 +55,17 @@ class FeatureCache(Callback):
 
     @torch.no_grad()
     def features(self, pictures: PictureBytes) -> Tensor:
-        """On the pictures' device, in the encoder's dtype."""
+        """On the pictures' device, in the encoder's dtype. Only what training sees is added and counted."""
         keys, pixels = pictures.digests, pictures.stacked()
         stored = {key: self._unwritten[key] if key in self._unwritten else self._read(key) for key in set(keys)}
         found = send({key: features for key, features in stored.items() if features is not None}, pixels.device)
         missing = {key: pixels[index] for index, key in enumerate(keys) if key not in found}
-        self._hits += len(keys) - len(missing)
+        self._hits += self.model.training * (len(keys) - len(missing))
         if missing:
             normalized = self.images.normalize(torch.stack(list(missing.values())))
             computed = vision.encode(self.model.vision_model, self.model.config.vision_config, normalized)
             found |= zip(missing, computed, strict=True)
-            if self.room > computed[0].nbytes:
+            if self.model.training and self.room > computed[0].nbytes:
                 self._unwritten |= zip(missing, computed.contiguous().to("cpu", non_blocking=True), strict=True)
         return torch.stack([found[key] for key in keys])
 
@@ -120,7 +120,7 @@ class FeatureCache(Callback):
         entries: dict[Path, os.stat_result] = {}
         for path in root.glob(ENTRIES):
             with suppress(OSError):
-                if ownership.is_cache_entry(path, root):
+                if ownership.is_feature_cache_entry(path, root):
                     entries[path] = path.stat()
         others = sorted(
             (path for path in entries if self.folder not in path.parents), key=lambda p: -entries[p].st_mtime

@@ -99,8 +99,8 @@ class Handler(BaseHTTPRequestHandler):
             rf"GET /api/models/{repo}/lfs-files": self.large_files,
             rf"POST /api/models/{repo}/lfs-files/batch": self.forget,
             rf"GET /api/models/{repo}/tree/([^/]+)(/.*)?": self.tree,
-            rf"GET /api/models/{repo}(?:/revision/(.+))?": self.info,
-            rf"(?:GET|HEAD) /{repo}/resolve/([^/]+)/(.+)": self.file,
+            rf"GET /api/(?:models|datasets)/{repo}(?:/revision/(.+))?": self.info,
+            rf"(?:GET|HEAD) (?:/datasets)?/{repo}/resolve/([^/]+)/(.+)": self.file,
         }
         for pattern, handle in routes.items():
             if found := re.fullmatch(pattern, request):

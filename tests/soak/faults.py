@@ -64,7 +64,7 @@ def _arm(fault):
     # Shared with the loader's workers.
     unreadable, read, step, flush, passed = (
         multiprocessing.RawValue("b"),
-        Place.read,
+        Place.open,
         Stepper._step,
         files.flush,
         count(),
@@ -83,6 +83,6 @@ def _arm(fault):
             print(STRUCK, flush=True)
             strike()
 
-    Place.read = lambda *arguments: (_failing(errno.EIO) if unreadable.value else read)(*arguments)
+    Place.open = lambda *arguments: (_failing(errno.EIO) if unreadable.value else read)(*arguments)
     Stepper._step = lambda *arguments: passing("step") or step(*arguments)
     files.flush = lambda path: passing(path.parent.name) or flush(path)

@@ -1,41 +1,44 @@
 """Parquet files, and data sets of the `datasets` library."""
 
 import hashlib
+import json
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
+from m4.data.content import Content, Entries
 from m4.data.document import BadRecord
 from m4.data.places import Place
 from m4.data.readers.table import Options, Record, Table, UnreadableFile
 from m4.errors import UsageError, first_line
 
-
-@dataclass
-class _RowGroup:
-    rows: Any = None
-    error: str = ""
+# Rows are laid out in runs of about this size, so that reading one reads little more.
+RUN_BYTES = 2**16
 
 
 class ParquetTable(Table):
-    """Holds only the row groups that are being read."""
+    """A row group can only be read from its start, so each is laid out in the cache when it is first needed."""
+
+    content: Content
 
     def __init__(self, place: Place, options: Options) -> None:
         import pyarrow
         import pyarrow.parquet
 
-        self.place, self.options = place, options
+        self.place, self.options, self.content = place, options, options.content_of(place)
         try:
-            with place.open() as file:
+            with self.content.open() as file:
                 self.metadata = pyarrow.parquet.read_metadata(file)
         except pyarrow.ArrowInvalid as error:
             raise UnreadableFile(f"{place} is not a whole Parquet file: {first_line(error)}") from error
         self.starts = [0, *accumulate(self.blocks())]
-        self._groups: WeakValueDictionary[int, _RowGroup] = WeakValueDictionary()
-        self._latest: _RowGroup | None = None
+        self._classes = _class_names((self.metadata.metadata or {}).get(b"huggingface"))
+        # Each row group's runs, or what is wrong with it.
+        self._groups: dict[int, Entries | str] = {}
 
     def __len__(self) -> int:
         return self.metadata.num_rows
@@ -46,29 +49,76 @@ class ParquetTable(Table):
     def blocks(self) -> list[int]:
         return [self.metadata.row_group(number).num_rows for number in range(self.metadata.num_row_groups)]
 
-    def hold(self, index: int) -> _RowGroup:
-        number = bisect_right(self.starts, index) - 1
-        self._latest = self._groups[number] = self._groups.get(number) or self._read(number)
-        return self._latest
-
     def record(self, index: int) -> Record:
-        group = self.hold(index)
-        if group.error:
-            raise BadRecord(f"Its row group is damaged: {group.error}")
-        row = group.rows.slice(index - self.starts[bisect_right(self.starts, index) - 1], 1)
-        self.options.check_size(row.nbytes)
-        return row.to_pylist()[0]
+        import pyarrow
 
-    def _read(self, number: int) -> _RowGroup:
+        number = bisect_right(self.starts, index) - 1
+        if isinstance(runs := self._group(number), str):
+            raise BadRecord(f"Its row group is damaged: {runs}")
+        run, place = divmod(index - self.starts[number], self._run_length(number))
+        row = pyarrow.ipc.open_stream(runs[run]).read_all().slice(place, 1)
+        self.options.check_size(row.nbytes)
+        return _with_class_names(row.to_pylist()[0], self._classes)
+
+    def column(self, name: str) -> Iterator[Any]:
+        import pyarrow.parquet
+
+        with self.content.open() as file:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(columns=[name], use_threads=False):
+                yield from (_with_class_names(row, self._classes)[name] for row in batch.to_pylist())
+
+    def _run_length(self, number: int) -> int:
+        group = self.metadata.row_group(number)
+        return max(1, min(256, RUN_BYTES * group.num_rows // max(1, group.total_byte_size)))
+
+    def _group(self, number: int) -> Entries | str:
+        import pyarrow
+
+        if number not in self._groups:
+            try:
+                self._groups[number] = Entries(self.content, f"row group {number}", partial(self._runs, number))
+            except (pyarrow.ArrowInvalid, OSError) as error:
+                # Arrow reports some damage as a system error without a number.
+                if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                    raise
+                self._groups[number] = first_line(error)
+        return self._groups[number]
+
+    def _runs(self, number: int) -> Iterator[bytes]:
         import pyarrow
         import pyarrow.parquet
 
-        try:
-            with self.place.open() as file:
-                parquet = pyarrow.parquet.ParquetFile(file, metadata=self.metadata, pre_buffer=False)
-                return _RowGroup(parquet.read_row_group(number, use_threads=False))
-        except pyarrow.ArrowInvalid as error:
-            return _RowGroup(error=first_line(error))
+        length, is_large = self._run_length(number), self.metadata.row_group(number).total_byte_size > 2**24
+        with self.content.open() as file, self.content.cache.one_at_a_time() if is_large else nullcontext():
+            parquet = pyarrow.parquet.ParquetFile(file, metadata=self.metadata, pre_buffer=False, buffer_size=2**20)
+            schema = parquet.schema_arrow.remove_metadata()
+            for batch in parquet.iter_batches(length, [number], use_threads=False):
+                with pyarrow.ipc.new_stream(run := pyarrow.BufferOutputStream(), schema) as writer:
+                    writer.write_batch(batch)
+                yield run.getvalue()
+            del parquet
+            pyarrow.default_memory_pool().release_unused()
+
+
+def _class_names(described: bytes | None) -> dict[str, list[str]]:
+    """Of the fields that the `datasets` library has written as numbers."""
+    features = json.loads(described).get("info", {}).get("features", {}) if described else {}
+    inner = {name: each[0] if isinstance(each, list) else each for name, each in features.items()}
+    kinds = {name: each.get("feature", each) for name, each in inner.items()}
+    return {
+        name: kind["names"]
+        for name, kind in kinds.items()
+        if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
+    }
+
+
+def _with_class_names(record: Record, classes: dict[str, list[str]]) -> Record:
+    def named(value: Any, names: list[str]) -> Any:
+        if isinstance(value, list):
+            return [named(each, names) for each in value]
+        return (names[value] if 0 <= value < len(names) else None) if isinstance(value, int) else value
+
+    return record | {name: named(record[name], names) for name, names in classes.items() if name in record}
 
 
 class DatasetsTable(Table):
@@ -80,9 +130,10 @@ class DatasetsTable(Table):
         self.place, self.options = place / "rows" if loaded is None else Place("rows"), options
         self.name = place.url
         loaded = _load(place, options) if loaded is None else loaded
-        if isinstance(loaded, dict):
+        self.has_splits = isinstance(loaded, dict)
+        if self.has_splits:
             loaded = datasets.concatenate_datasets([loaded[split] for split in options.choose_splits(place, loaded)])
-        self.classes = {name: f for name, f in loaded.features.items() if isinstance(f, datasets.ClassLabel)}
+        self.classes = {name: f.names for name, f in loaded.features.items() if isinstance(f, datasets.ClassLabel)}
         self.rows = loaded.with_format("arrow")
 
     def __len__(self) -> int:
@@ -94,10 +145,11 @@ class DatasetsTable(Table):
     def record(self, index: int) -> Record:
         row = self.rows[index]
         self.options.check_size(row.nbytes)
-        record = row.to_pylist()[0]
-        for name, classes in self.classes.items():
-            record[name] = classes.int2str(record[name]) if record[name] not in (None, -1) else None
-        return record
+        return _with_class_names(row.to_pylist()[0], self.classes)
+
+    def column(self, name: str) -> Iterator[Any]:
+        for batch in self.rows.select_columns(name).iter(10_000):
+            yield from (_with_class_names(row, self.classes)[name] for row in batch.to_pylist())
 
     def fingerprint(self) -> str:
         sample = [self.rows[index].to_pylist() for index in range(0, len(self), max(1, len(self) // 64))]
@@ -110,7 +162,7 @@ def _load(place: Place, options: Options) -> Any:
     try:
         if any((place / name).is_file() for name in ("state.json", "dataset_dict.json")):
             return datasets.load_from_disk(place.url)
-        return datasets.load_dataset(place.url, options.source.subset)
+        return datasets.load_dataset(place.url, options.source.subset, revision=options.source.revision)
     except (OSError, ValueError, RuntimeError) as error:
         local = "" if Path(place.url).exists() else "no such file or folder is here, and as a hub id "
         raise UsageError(f"Cannot read {place}: {local}it gives: {first_line(error)}") from error

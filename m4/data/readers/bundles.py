@@ -5,16 +5,18 @@ import re
 import tarfile
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from m4.data.content import Content, Entries
 from m4.data.document import BadRecord
 from m4.data.places import Place, is_litter
 from m4.data.readers.fields import field_name
 from m4.data.readers.lines import parse_object
-from m4.data.readers.table import PICTURE_SUFFIXES, Content, Options, Record, Table, UnreadableFile, decode
+from m4.data.readers.table import PICTURE_SUFFIXES, Options, Record, Table, UnreadableFile, decode, unpacked
 
+Member = Path | Callable[[], bytes]
 _M4_MEMBER = re.compile(r"(?P<key>.+)\.(?P<position>\d+)\.(image\.\w+|text\.txt)$")
 
 
@@ -44,29 +46,23 @@ def group_files(names: Iterable[str]) -> list[list[str]]:
 
 class BundleTable(Table):
     options: Options
-    groups: list[list[str]]
 
     @abstractmethod
-    def content(self, name: str) -> bytes: ...
-
-    @abstractmethod
-    def picture(self, name: str) -> Path | Callable[[], bytes]: ...
-
-    def __len__(self) -> int:
-        return len(self.groups)
+    def members(self, index: int) -> dict[str, Member]:
+        """A record's files, by their names."""
 
     def record(self, index: int) -> Record:
-        names = self.groups[index]
+        names = self.members(index)
         if members := [match for match in map(_M4_MEMBER.match, names) if match]:
             ordered = [match.string for match in sorted(members, key=lambda match: int(match["position"]))]
             return {
-                "images": [self.picture(name) if ".image." in name else None for name in ordered],
-                "texts": [None if ".image." in name else self._text(name) for name in ordered],
+                "images": [names[name] if ".image." in name else None for name in ordered],
+                "texts": [None if ".image." in name else self._text(names[name]) for name in ordered],
             }
         record: Record = {}
         for name in names:
             if name.lower().endswith(".json"):
-                record |= parse_object(self._text(name))
+                record |= parse_object(self._text(names[name]))
         for role, found in (
             ("image", filter(is_picture, names)),
             ("text", (n for n in names if n.lower().endswith(".txt"))),
@@ -76,11 +72,13 @@ class BundleTable(Table):
                 raise BadRecord(f"Both {first} and {others[0]} could be its {role}.")
             if first:
                 record = {key: value for key, value in record.items() if field_name(key) != role}
-                record[role] = self.picture(first) if role == "image" else self._text(first)
+                record[role] = names[first] if role == "image" else self._text(names[first])
         return record
 
-    def _text(self, name: str) -> str:
-        data = self.content(name)
+    def _text(self, member: Member) -> str:
+        if isinstance(member, Path):
+            self.options.check_size(member.stat().st_size)
+        data = member.read_bytes() if isinstance(member, Path) else member()
         return decode(data, self.options.source.encoding or json.detect_encoding(data)).replace("\r\n", "\n")
 
 
@@ -94,12 +92,12 @@ class FolderTable(BundleTable):
     def origin(self, index: int) -> str:
         return str(self.folder / self.groups[index][0])
 
-    def content(self, name: str) -> bytes:
-        self.options.check_size((self.folder / name).size())
-        return (self.folder / name).read()
+    def __len__(self) -> int:
+        return len(self.groups)
 
-    def picture(self, name: str) -> Path | Callable[[], bytes]:
-        return partial(self.content, name) if self.folder.is_remote else Path(self.folder.url, name)
+    def members(self, index: int) -> dict[str, Member]:
+        places = {name: self.folder / name for name in self.groups[index]}
+        return {name: place.read if place.is_remote else Path(place.url) for name, place in places.items()}
 
 
 def _is_caption(name: str) -> bool:
@@ -110,41 +108,46 @@ def _is_caption(name: str) -> bool:
 class TarTable(BundleTable):
     """Members are read where they lie in the archive. Nothing is unpacked."""
 
+    content: Content
+
     def __init__(self, place: Place, options: Options) -> None:
-        self.place, self.options, self.archive = place, options, Content(place)
-        self.spans: dict[str, tuple[int, int]] = {}
-        self.damage = ""
-        size = self.archive.size()
-        with self.archive.open() as file:
-            try:
-                with tarfile.open(fileobj=file, mode="r:") as tar:
-                    while member := tar.next():
-                        if member.isfile() and not is_litter(member.name) and member.offset_data + member.size <= size:
-                            # Tars that were joined may use a name twice.
-                            name = member.name
-                            while name in self.spans:
-                                name = f"again/{name}"
-                            self.spans[name] = member.offset_data, member.size
-                    if self.archive.read(tar.offset, tar.offset + 512) != bytes(512):
-                        self.damage = "its end is missing or garbled"
-            except tarfile.TarError as error:
-                if not self.spans:
-                    raise UnreadableFile(f"{place} is not a tar archive: {error}.") from error
-                self.damage = str(error)
-        self.groups = group_files(self.spans) + ([[]] if self.damage else [])
+        self.place, self.options, self.content = place, options, unpacked(place, options)
+        # For each record, its members' places. A damaged archive ends with a text that says what is wrong.
+        self._index = Entries(self.content, "members", lambda: (json.dumps(each).encode() for each in self._scanned()))
+
+    def __len__(self) -> int:
+        return len(self._index)
 
     def origin(self, index: int) -> str:
-        return f"{self.place}: {self.groups[index][0] if self.groups[index] else 'the end'}"
+        spans = json.loads(self._index[index])
+        return f"{self.place}: {'the end' if isinstance(spans, str) else next(iter(spans))}"
 
-    def record(self, index: int) -> Record:
-        if not self.groups[index]:
-            raise BadRecord(f"The archive is damaged ({self.damage}); any records after this point are lost.")
-        return super().record(index)
+    def members(self, index: int) -> dict[str, Member]:
+        if isinstance(spans := json.loads(self._index[index]), str):
+            raise BadRecord(f"The archive is damaged ({spans}); any records after this point are lost.")
+        return {name: partial(self._read, *span) for name, span in spans.items()}
 
-    def content(self, name: str) -> bytes:
-        return self.picture(name)()
-
-    def picture(self, name: str) -> Callable[[], bytes]:
-        start, size = self.spans[name]
+    def _read(self, start: int, size: int) -> bytes:
         self.options.check_size(size)
-        return partial(self.archive.read, start, start + size)
+        return self.content.read(start, start + size)
+
+    def _scanned(self) -> Iterator[dict[str, tuple[int, int]] | str]:
+        spans: dict[str, tuple[int, int]] = {}
+        damage, size = "", self.content.size
+        try:
+            with self.content.open() as file, tarfile.open(fileobj=file, mode="r:") as tar:
+                while member := tar.next():
+                    if member.isfile() and not is_litter(member.name) and member.offset_data + member.size <= size:
+                        # Tars that were joined may use a name twice.
+                        name = member.name
+                        while name in spans:
+                            name = f"again/{name}"
+                        spans[name] = member.offset_data, member.size
+                if self.content.read(tar.offset, tar.offset + 512) != bytes(512):
+                    damage = "its end is missing or garbled"
+        except tarfile.TarError as error:
+            if not spans:
+                raise UnreadableFile(f"{self.place} is not a tar archive: {error}.") from error
+            damage = str(error)
+        yield from ({name: spans[name] for name in group} for group in group_files(spans))
+        yield from filter(None, [damage])

@@ -32,11 +32,11 @@ def find_header(lines: list[str], mapped: Iterable[str]) -> tuple[int, str, int]
 
 
 class DelimitedTable(LineTable):
-    def scan(self, file: IO[bytes]) -> None:
-        limit = self.options.limits.max_record_bytes
-        first = list(islice(read_lines(file, limit), LINES_BEFORE_HEADER))
+    def read_header(self, file: IO[bytes]) -> int:
+        first = list(islice(read_lines(file, self.options.limits.max_record_bytes), LINES_BEFORE_HEADER))
+        self._first_line = 1
         if not first:
-            return
+            return file.tell()
         texts = [line.decode(errors="replace") for _, line in first]
         number, self.delimiter, familiar = find_header(texts, self.options.source.columns.values())
         if not familiar:
@@ -47,14 +47,16 @@ class DelimitedTable(LineTable):
             raise UnreadableFile(f"{self.place} has no header. Add a first line such as file_name{self.delimiter}text.")
         if repeated := [name for name in named if named.count(name) > 1]:
             raise UnreadableFile(f"{self.place} has two columns called {repeated[0]!r}. Rename one.")
-        header_line = first[number][1].strip()
-        start, number = first[number][0], number + 2
-        file.seek(start)
-        for _, line in read_lines(file, limit):
+        self._header_line, self._first_line = first[number][1].strip(), number + 2
+        return first[number][0]
+
+    def spans(self, file: IO[bytes]) -> Iterator[tuple[int, int, int]]:
+        start, number = file.tell(), self._first_line
+        for _, line in read_lines(file, self.options.limits.max_record_bytes):
             count = self._finish_record(file, line) if b'"' in line else 1
             # Files that were joined end to end repeat their header.
-            if line.strip(b' \r\n"' + self.delimiter.encode()) and line.strip() != header_line:
-                self.note(start, file.tell(), number)
+            if line.strip(b' \r\n"' + self.delimiter.encode()) and line.strip() != self._header_line:
+                yield start, file.tell(), number
             start, number = file.tell(), number + count
 
     def record(self, index: int) -> Record:

@@ -3,7 +3,6 @@
 import json
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
 
 from m4.data.places import Place
@@ -36,13 +35,16 @@ SUFFIXES = {
     ".txt": "txt",
 }
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "metadata.tsv")
-_SPLIT = re.compile(r"(?:^|/)(train|validation|valid|val|dev|test)(?=[/.]|-\d)")
+# Files that describe a data set or repeat it, and those of COCO's that hold no captions.
+_COMPANION = re.compile(
+    r"^_|^dataset_infos?\.json$|^(state|sizes)\.json$|[._-](meta|stats|questions)\.json$|^(instances|person_keypoints|stuff|panoptic)_"
+)
 _HEAD_BYTES = 2**16
 
 
 def kind_of(place: Place, options: Options) -> str:
     """By the content first; the suffix decides only what the content leaves open."""
-    head = place.read(0, _HEAD_BYTES)
+    head = options.content_of(place).read(0, _HEAD_BYTES)
     if head.startswith(b"\x1f\x8b"):
         try:
             head = zlib.decompressobj(wbits=31).decompress(head, _HEAD_BYTES)
@@ -67,18 +69,6 @@ def kind_of(place: Place, options: Options) -> str:
     return by_suffix
 
 
-def wanted_split(folder: Place, names: list[str], options: Options) -> list[str]:
-    """Of a folder that has `train/` and `test/`, or `train-0.parquet` and `test-0.parquet`, the wanted one's files."""
-    by_split: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        match = _SPLIT.search(name)
-        by_split[match[1] if match else ""].append(name)
-    shared = by_split.pop("", [])
-    if len(by_split) < 2:
-        return names
-    return sorted(shared + [name for split in options.choose_splits(folder, by_split) for name in by_split[split]])
-
-
 def has_sidecars(names: list[str]) -> bool:
     """Whether pictures have their captions in files beside them."""
     stems = {name.rpartition(".")[0] for name in names if is_picture(name)}
@@ -96,9 +86,11 @@ def tables_among(folder: Place, names: list[str], options: Options) -> list[Plac
         if found := [place for place in metadata or candidates if SUFFIXES.get(place.suffix) == kind]:
             if kind == "txt" and any(map(is_picture, names)):
                 found = [place for place in found if "caption" in place.name.lower()]
+            if kind == "json" and not options.as_first_release:
+                found = [place for place in found if not _COMPANION.search(place.name)] or found
             if options.prompts:
                 # Answers that were written into this folder are no data.
-                found = [place for place in found if place.size() and place.read(0, 10) != b'{"origin":']
+                found = [place for place in found if options.content_of(place).read(0, 10) not in (b"", b'{"origin":')]
             if found:
                 return found
     if options.prompts and any(map(is_picture, names)):

@@ -1,67 +1,13 @@
 """What a record means: a function for each layout, from a record's fields to a `Document`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from m4.data.document import BadRecord, Document, Part, Picture, Text, Turn
-from m4.data.readers.fields import PictureFinder, field_name
+from m4.data.document import BadRecord, Document, Part, Text
+from m4.data.readers.chats import chat
+from m4.data.readers.record import Fields, is_empty, objects, string, unquoted
 from m4.data.readers.table import Record
 from m4.errors import UsageError
-from m4.processing.chat import content_of
-
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-_ROLES |= {role: role for role in ("user", "assistant", "system", "developer", "tool", "function", "ipython")}
-
-
-@dataclass(frozen=True)
-class Fields:
-    """A record's values by role."""
-
-    record: Record
-    columns: dict[str, str]
-    finder: PictureFinder
-
-    def get(self, role: str) -> Any:
-        return next((value for key, value in self.record.items() if field_name(key) == self.columns.get(role)), None)
-
-    def need(self, role: str) -> Any:
-        value = self.get(role)
-        if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-            raise BadRecord(f"It has no {self.columns.get(role, role)}.")
-        return value
-
-    def listed(self, role: str) -> list[Any]:
-        value = self.need(role)
-        if not isinstance(value, list):
-            raise BadRecord(f"Its {self.columns[role]} is a {type(value).__name__}, not a list.")
-        return value
-
-    def strings(self, role: str) -> tuple[str, ...]:
-        """One or several, each stripped."""
-        value = self.need(role)
-        entries = [_unwrapped(entry) for entry in (value if isinstance(value, list) else [value])]
-        strings = tuple(filter(None, (_string(entry).strip() for entry in entries)))
-        if not strings:
-            raise BadRecord(f"Its {self.columns[role]} is empty.")
-        return strings
-
-    def pictures(self) -> list[Picture]:
-        return self.finder.all_in(self.get("images") or self.get("image"))
-
-
-def _unwrapped(entry: Any) -> Any:
-    return entry.get("answer", entry.get("raw", entry)) if isinstance(entry, dict) else entry
-
-
-def _string(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadRecord(f"{value!r:.60} stands where text should.")
-    try:
-        str(value).encode()
-    except UnicodeEncodeError:
-        raise BadRecord("Its text has half of a surrogate pair.") from None
-    return str(value)
 
 
 def pair(fields: Fields) -> Document:
@@ -73,7 +19,7 @@ def pair(fields: Fields) -> Document:
 
 
 def plain_text(fields: Fields) -> Document:
-    return Document((Text(_string(fields.need("text"))),))
+    return Document((Text(string(fields.need("text"))),))
 
 
 def interleaved(fields: Fields) -> Document:
@@ -89,7 +35,7 @@ def interleaved(fields: Fields) -> Document:
             parts.append(fields.finder.one(image))
         elif text:
             # Texts that lost the picture between them would otherwise run into one word.
-            parts.append(Text(("\n" if parts and isinstance(parts[-1], Text) else "") + _string(text)))
+            parts.append(Text(("\n" if parts and isinstance(parts[-1], Text) else "") + string(text)))
     return Document(tuple(parts))
 
 
@@ -102,76 +48,78 @@ def question(fields: Fields) -> Document:
         answers: tuple[str, ...] = (choices[answer],)
     else:
         answers = fields.strings("answer")
-    asked = Text(fields.strings("question")[0], learned=False)
-    return Document((Turn("user"), *fields.pictures(), asked, Turn("assistant"), Text(answers[0])), answers, choices)
+    asked = fields.strings("question")[0]
+    return Document(chat(_as_messages([{"user": asked, "assistant": answers[0]}]), fields).parts, answers, choices)
 
 
 def llava(fields: Fields) -> Document:
-    """`<image>` in a question is where a picture goes."""
-    messages = []
-    for message in _objects(fields.listed("conversations")):
-        role = role_of(message.get("from", message.get("role")))
-        text = _string(message.get("value", message.get("content")))
-        messages.append({"role": role, "content": text if role == "assistant" else content_of(text)})
-    return _chat(messages, fields, needs_placeholders=True)
+    return chat(_as_messages(fields.listed("conversations")), fields, always_tags=True)
 
 
 def cauldron(fields: Fields) -> Document:
-    exchanges = _objects(fields.listed("texts"))
-    messages = [{"role": role, "content": turn.get(role)} for turn in exchanges for role in ("user", "assistant")]
-    return _chat(messages, fields)
+    return chat(_as_messages(fields.listed("texts")), fields)
 
 
 def messages(fields: Fields) -> Document:
-    return _chat(_objects(fields.listed("messages")), fields)
+    return chat(_as_messages(fields.listed("messages")), fields)
+
+
+def alpaca(fields: Fields) -> Document:
+    asked = "\n".join(string(text) for text in map(fields.get, ("instruction", "input")) if not is_empty(text))
+    history = [] if is_empty(unquoted(fields.get("history"))) else fields.listed("history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRecord(f"Its {fields.columns['history']} is not a list of [question, answer] pairs.")
+    pairs = [*history, (asked or fields.need("instruction"), fields.need("output"))]
+    return chat(_as_messages([{"user": user, "assistant": assistant} for user, assistant in pairs]), fields)
 
 
 def prompt_completion(fields: Fields) -> Document:
     prompt, completion = fields.need("prompt"), fields.need("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
-        return Document((*fields.pictures(), Text(_string(prompt), learned=False), Text(_string(completion))))
-    context = _objects(fields.listed("prompt"))
-    return _chat(context + _objects(fields.listed("completion")), fields, first_learned=len(context))
+        pictures, texts = fields.pictures(), [Text(text, learned=False) for text in string(prompt).split("<image>")]
+        if len(texts) == 1 or not pictures:
+            return Document((*pictures, Text(prompt, learned=False), Text(string(completion))))
+        if len(texts) - 1 != len(pictures):
+            raise BadRecord(f"It has {len(texts) - 1} image placeholders for {len(pictures)} pictures.")
+        placed = [part for pair in zip(pictures, texts[1:], strict=True) for part in pair]
+        return Document(
+            tuple(part for part in (texts[0], *placed, Text(string(completion))) if part != Text("", False))
+        )
+    context, answer = (
+        _as_messages(
+            value
+            if isinstance(value, list)
+            else [value if isinstance(value, dict) else {"role": role, "content": value}]
+        )
+        for role, value in (("user", prompt), ("assistant", completion))
+    )
+    return chat(context + answer, fields, first_learned=len(context))
 
 
-def _objects(entries: list[Any]) -> list[Record]:
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise BadRecord("One of its turns is not an object.")
-    return entries
+def mmc4(fields: Fields) -> Document:
+    """A picture goes before the sentence that it was matched with."""
+    sentences, before = fields.listed("text_list"), dict[Any, list[Part]]()
+    for info in objects(fields.get("image_info") or []):
+        if (index := info.get("matched_text_index")) not in range(len(sentences)):
+            raise BadRecord(f"A picture is matched with sentence {index!r:.60} of {len(sentences)}.")
+        embedded = info.get("image_base64") and f"data:,{info['image_base64']}"
+        before.setdefault(index, []).append(fields.finder.one(embedded or info.get("image_name")))
+    parts: list[Part] = []
+    for index, sentence in enumerate(sentences):
+        parts += [*before.get(index, ()), Text((" " if index and index not in before else "") + string(sentence))]
+    return Document(tuple(parts))
 
 
-def role_of(name: Any) -> str:
-    """An unknown one is refused: it may be a misspelt assistant, whose answers would go unlearned."""
-    role = _ROLES.get(str(name).strip().lower())
-    if role is None:
-        raise BadRecord(f"A turn's role is {name!r:.60}, not one of {', '.join(_ROLES)}.")
-    return role
+def _as_messages(entries: list[Any]) -> list[Record]:
+    """An entry may hold a whole exchange."""
 
+    def spread(entry: Record) -> list[Record]:
+        if {"role", "from"} & entry.keys() or not {"user", "human", "assistant"} & entry.keys():
+            return [entry]
+        said = {"user": entry.get("user", entry.get("human")), "assistant": entry.get("assistant")}
+        return [{"role": role, "content": content} for role, content in said.items()]
 
-def _chat(turns: list[Record], fields: Fields, needs_placeholders: bool = False, first_learned: int = 0) -> Document:
-    """Placeholders take the record's pictures in order. Without any, the pictures open the user's first turn."""
-    parts: list[Part | None] = []
-    for number, turn in enumerate(turns):
-        role, content = role_of(turn.get("role")), turn.get("content")
-        parts.append(Turn(role))
-        for entry in _objects(content) if isinstance(content, list) else [{"type": "text", "text": content}]:
-            if entry.get("type") in ("image", "image_url"):
-                own = next((entry[key] for key in ("image", "path", "url", "image_url") if entry.get(key)), None)
-                parts.append(fields.finder.one(own) if own else None)
-            elif entry.get("type") != "text":
-                raise BadRecord(f"It has content of type {entry.get('type')!r}; only text and image can be used.")
-            elif text := _string(entry.get("text")):
-                parts.append(Text(text, learned=role == "assistant" and number >= first_learned))
-    pictures, placeholders = fields.pictures(), sum(part is None for part in parts)
-    if not placeholders and not needs_placeholders and Turn("user") in parts:
-        first = parts.index(Turn("user")) + 1
-        parts[first:first] = [None] * len(pictures)
-    elif placeholders != len(pictures):
-        raise BadRecord(f"It has {placeholders} image placeholders for {len(pictures)} pictures.")
-    if not any(isinstance(part, Text) and part.learned for part in parts):
-        raise BadRecord("It has no answer from the assistant.")
-    remaining = iter(pictures)
-    return Document(tuple(part or next(remaining) for part in parts))
+    return [message for entry in objects(entries) for message in spread(entry)]
 
 
 SCHEMAS: dict[str, Callable[[Fields], Document]] = {
@@ -183,25 +131,33 @@ SCHEMAS: dict[str, Callable[[Fields], Document]] = {
     "cauldron": cauldron,
     "messages": messages,
     "prompt_completion": prompt_completion,
+    "alpaca": alpaca,
+    "mmc4": mmc4,
 }
 
 
 def detect_schema(records: list[Record], columns: dict[str, str], mapped: dict[str, str], origin: str) -> str:
     roles = columns.keys()
-    if "text" not in mapped:
-        if "conversations" in roles:
-            return "llava"
-        if "messages" in roles:
-            return "messages"
-        if roles >= {"prompt", "completion"}:
-            return "prompt_completion"
-        if "texts" in roles:
-            lists = [value for r in records for key, value in r.items() if field_name(key) == columns["texts"]]
-            entries = [entry for texts in lists if isinstance(texts, list) for entry in texts]
-            return "cauldron" if any(isinstance(entry, dict) for entry in entries) else "interleaved"
-        if roles >= {"question", "answer"}:
-            return "questions"
-    if "text" in roles:
-        return "pairs" if "image" in roles else "text"
+    # The fields that each layout needs, the likeliest layout first. One that the user has mapped comes before all.
+    needs = {
+        "llava": {"conversations"},
+        "messages": {"messages"},
+        "prompt_completion": {"prompt", "completion"},
+        "interleaved": {"texts"},
+        "mmc4": {"text_list", "image_info"},
+        "questions": {"question", "answer"},
+        "alpaca": {"instruction", "output"},
+    }
+    fitting = [name for name, needed in needs.items() if roles >= needed and "text" not in mapped]
+    # Alpaca's own file has each record once more, written out as a text.
+    if columns.get("text") == "text" and "image" not in roles and not needs["alpaca"] & mapped.keys():
+        fitting = [name for name in fitting if name != "alpaca"]
+    schema = next((name for name in fitting if needs[name] & mapped.keys()), next(iter(fitting), None))
+    if schema == "interleaved":
+        lists = (record.get(columns["texts"]) for record in records)
+        entries = (entry for texts in lists if isinstance(texts, list) for entry in texts)
+        return "cauldron" if any(isinstance(entry, dict) for entry in entries) else "interleaved"
+    if schema or "text" in roles:
+        return schema or ("pairs" if "image" in roles else "text")
     found = sorted({key for record in records for key in record})
     raise UsageError(f"Cannot tell which field of {origin} is the text: it has {found}. Set columns: {{text: NAME}}.")

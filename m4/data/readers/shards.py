@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from m4.data.dataset import Shard
 from m4.data.document import BadRecord, Document
 from m4.data.readers.fields import PictureFinder
-from m4.data.readers.schemas import Fields
+from m4.data.readers.record import Fields
 from m4.data.readers.table import Table
+from m4.data.readers.usage import FieldUsage
 
 
 @dataclass(eq=False)
@@ -16,21 +17,23 @@ class RecordShard(Shard):
     schema: Callable[[Fields], Document]
     columns: dict[str, str]
     finder: PictureFinder
+    usage: FieldUsage
 
     def __len__(self) -> int:
         return len(self.table)
 
     def read(self, index: int) -> Document:
-        return self.schema(Fields(self.table.record(index), self.columns, self.finder))
+        fields = Fields(self.usage.without_ignored(self.table.record(index)), self.columns, self.finder)
+        self.usage.refuse_unusable(fields)
+        document = self.schema(fields)
+        self.usage.note(fields)
+        return document
 
     def origin(self, index: int) -> str:
         return self.table.origin(index)
 
     def blocks(self) -> list[int]:
         return self.table.blocks()
-
-    def hold(self, index: int) -> object:
-        return self.table.hold(index)
 
 
 @dataclass(eq=False)

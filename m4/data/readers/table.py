@@ -1,15 +1,18 @@
 """A table is a file's raw records; a schema says what their fields mean."""
 
 import gzip
-import io
 import logging
+import shutil
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import IO, Any
 
+from m4.data.cache import Cache
+from m4.data.content import Content
 from m4.data.document import BadRecord
 from m4.data.places import Place
 from m4.data.settings import Limits, SourceSettings
@@ -21,6 +24,19 @@ Record = dict[str, Any]
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".ppm", ".jp2")
 
 
+SPLITS = {
+    "train": ("train", "training", "restval"),
+    "validation": ("validation", "val", "valid", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def is_split(name: object, wanted: str) -> bool:
+    """Whether it is that split, under any of its names."""
+    names = next((names for names in SPLITS.values() if wanted.lower() in names and wanted != "restval"), ())
+    return name == wanted or str(name).lower() in names
+
+
 @dataclass(frozen=True)
 class Options:
     source: SourceSettings
@@ -29,14 +45,20 @@ class Options:
     default_split: str = "train"
     # Whether the records are read for their prompts alone, and so need no answers.
     prompts: bool = False
+    # For a run that the first release began: the files and rows that it chose, right or wrong.
+    as_first_release: bool = False
+
+    @cached_property
+    def content_of(self) -> Callable[[Place], Content]:
+        """A server is asked about each file once."""
+        return cache(partial(Content.of, cache=Cache.of(self.limits)))
 
     def choose_splits(self, place: Place, present: Collection[str]) -> list[str]:
         """The wanted split, under any of its names; or the only one, if the source names none."""
         if len(present) <= 1 and self.source.split is None:
             return list(present)
         wanted = self.source.split or self.default_split
-        others = {"train": ("restval",), "validation": ("val", "valid", "dev"), "val": ("validation",)}
-        chosen = [split for split in present if split in (wanted, *others.get(wanted, ()))]
+        chosen = [split for split in present if is_split(split, wanted)]
         if not chosen:
             raise UsageError(f"{place} has no split {wanted!r}. Set the source's split to one of {list(present)}.")
         if self.source.split is None:
@@ -55,6 +77,10 @@ class UnreadableFile(UsageError):
 class Table(ABC):
     # Pictures' paths are relative to this file's folder.
     place: Place
+    # The file, if there is one.
+    content: Content | None = None
+    # Whether the table has chosen among splits of its own.
+    has_splits = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -69,8 +95,13 @@ class Table(ABC):
     def blocks(self) -> list[int]:
         return [len(self)]
 
-    def hold(self, index: int) -> object:
-        return None
+    def column(self, name: str) -> Iterator[Any]:
+        """Every record's value of a field."""
+        for index in range(len(self)):
+            try:
+                yield self.record(index).get(name)
+            except BadRecord:
+                yield None
 
     def head(self, count: int = 20) -> Iterator[Record]:
         """The readable records among the first."""
@@ -79,33 +110,31 @@ class Table(ABC):
                 yield self.record(index)
 
 
-class Content:
-    """A file's bytes, read in ranges. Those of a compressed file are held in memory, since it cannot seek."""
+def unpacked(place: Place, options: Options) -> Content:
+    """A file's content. A compressed one cannot seek, so it is decompressed into the cache."""
+    content = options.content_of(place)
+    if content.read(0, 2) != b"\x1f\x8b":
+        return content
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.held: bytes | None = None
-        if place.read(0, 2) == b"\x1f\x8b":
-            try:
-                self.held = gzip.decompress(place.read())
-            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-                raise UnreadableFile(f"{place} cannot be decompressed: {error}") from error
+    def decompress(out: IO[bytes]) -> None:
+        try:
+            with content.open() as file, gzip.open(file) as plain:
+                shutil.copyfileobj(plain, out)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UnreadableFile(f"{place} cannot be decompressed: {error}") from error
 
-    def open(self) -> IO[bytes]:
-        return self.place.open() if self.held is None else io.BytesIO(self.held)
-
-    def read(self, start: int = 0, end: int | None = None) -> bytes:
-        return self.place.read(start, end) if self.held is None else self.held[start:end]
-
-    def size(self) -> int:
-        return self.place.size() if self.held is None else len(self.held)
+    return content.derived("decompressed", decompress)
 
 
 def decode(data: bytes, encoding: str = "utf-8") -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise BadRecord(
-            f"It is not {encoding} text (byte 0x{data[error.start]:02x}). Save the file as UTF-8, or set the source's "
-            "encoding, as in cp1252."
-        ) from None
+        raise not_text(error, encoding) from None
+
+
+def not_text(error: UnicodeDecodeError, encoding: str) -> BadRecord:
+    return BadRecord(
+        f"It is not {encoding} text (byte 0x{error.object[error.start]:02x}). Save the file as UTF-8, or set the "
+        "source's encoding, as in cp1252."
+    )

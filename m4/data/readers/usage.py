@@ -1,0 +1,95 @@
+"""Which of a source's fields are used. One that would change what is learned is never passed over in silence."""
+
+import logging
+from typing import Any
+
+from m4.data.document import BadRecord
+from m4.data.places import Place
+from m4.data.readers.chats import ends_with_an_answer
+from m4.data.readers.fields import field_name, looks_like_picture
+from m4.data.readers.record import Fields, is_empty, unquoted
+from m4.data.readers.table import Options, Record
+from m4.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_MATTER = frozenset(
+    """weight weights sample_weight loss loss_weight loss_scale loss_mask label labels system system_prompt tools
+    history context hint input instruction question query prompt answer answers response output completion choices
+    options reasoning rationale solution explanation messages conversations chat_template_kwargs""".split()  # noqa: SIM905
+)
+_REJECTED = ("rejected", "rejected_response", "rejected_messages")
+_MEDIA = {"video": "video", "videos": "video", "audio": "sound", "audios": "sound"}
+_PREFERENCES = (
+    "preference data, with a chosen and a rejected answer. To learn the chosen ones alone, map their field, as in "
+    "columns: {completion: chosen}"
+)
+
+
+class FieldUsage:
+    def __init__(self, options: Options) -> None:
+        self.used: set[str] = set()
+        self._options, self._seen, self._warned_of = options, set[str](), set[str]()
+        self._left_out = {field_name(name) for name in options.source.ignore}
+
+    def without_ignored(self, record: Record) -> Record:
+        """Under the names that `field_name` gives. Of two that are then the same, the first counts."""
+        named = {field_name(key): value for key, value in reversed(record.items())}
+        self._seen.update(named)
+        return {name: value for name, value in named.items() if name not in self._left_out}
+
+    def refuse_preferences(self, records: list[Record], columns: dict[str, str]) -> None:
+        if all(self._is_preference(record, columns) for record in records):
+            raise UsageError(f"{Place(self._options.source.path)} is {_PREFERENCES}.")
+
+    def refuse_unusable(self, fields: Fields) -> None:
+        record, options = fields.record, self._options
+        if options.as_first_release:
+            return
+        if self._is_preference(record, fields.columns):
+            raise BadRecord(f"It is {_PREFERENCES}.")
+        is_chat = bool({"messages", "conversations", "completion", "output"} & fields.columns.keys())
+        for name in ("label", "kto_tag") if is_chat and not options.prompts else ():
+            if str(record.get(name)).strip().lower() in ("true", "false"):
+                fields.used.add(name)
+            if str(record.get(name)).strip().lower() == "false":
+                raise BadRecord(f"It is preference data: `{name}: false` marks its answer as one not to give.")
+        for name, kind in _MEDIA.items():
+            if not is_empty(record.get(name)) and (is_chat or "image" not in fields.columns):
+                raise BadRecord(f"It has {kind}, which cannot be read. To do without it, set ignore: [{name}].")
+        if is_chat and isinstance(found := record.get("objects"), dict) and found.get("ref") and found.get("bbox"):
+            raise BadRecord("Its boxes are in `objects`, apart from its text. Write them into the text.")
+
+    def note(self, fields: Fields) -> None:
+        self.used |= fields.used
+        self._seen.update(fields.passed_over)
+        for name, value in (fields.record | fields.passed_over).items():
+            if name not in self.used and name not in self._warned_of and self._matters(name, value):
+                self._warned_of.add(name)
+                logger.warning(
+                    "%s: the field %r%s is not used. Map it with columns, or say so with ignore: [%s].",
+                    Place(self._options.source.path),
+                    name,
+                    ", which is preference data," if name in (*_REJECTED, "chosen") else "",
+                    name,
+                )
+
+    def report(self) -> dict[str, list[str]]:
+        return {"used": sorted(self.used & self._seen), "ignored": sorted(self._seen - self.used)}
+
+    def _matters(self, name: str, value: Any) -> bool:
+        if self._options.prompts or name in self._left_out or is_empty(value):
+            return False
+        if name in (*_REJECTED, "chosen"):
+            return "chosen" not in self.used
+        holds_picture = not isinstance(value, str) and looks_like_picture(value)
+        return holds_picture or name.rpartition(".")[2] in _MATTER or name in _MEDIA
+
+    def _is_preference(self, record: Record, columns: dict[str, str]) -> bool:
+        """A chat that ends with an answer can be learned, whatever was rejected beside it."""
+        if self._options.prompts or self._options.as_first_release or "chosen" in columns.values():
+            return False
+        if is_empty(record.get("chosen")) or all(is_empty(record.get(name)) for name in _REJECTED):
+            return False
+        chats = (unquoted(record.get(columns.get(role, ""))) for role in ("messages", "conversations"))
+        return not any(map(ends_with_an_answer, chats))
