@@ -1,6 +1,7 @@
 """A lane makes one row of every step. Lanes are dealt to whatever ranks and workers exist, so those change nothing."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -8,16 +9,19 @@ import numpy as np
 
 from m4.data.augmentation import Augmentation
 from m4.data.dataset import Dataset, Shard, Skip
-from m4.data.document import Document
+from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.epochs import Epochs, EvenStream
 from m4.data.order import Address, Stream
 from m4.data.packing import LOOKAHEAD, Packer, Piece, Row
 from m4.data.settings import DataSettings
+from m4.data.shuffle import DealtStream, Shuffle
 from m4.errors import UsageError
 
 Cursor = dict[str, Any]
 MAX_SKIPS_FOR_A_ROW = 2000
+# Each of them costs a reading of its whole record.
+MOST_PICTURES_READ_AGAIN = 16
 
 
 def describe_skips(skips: list[Skip]) -> str:
@@ -39,6 +43,37 @@ class Feed:
     # Without them, the sources go round for ever.
     epochs: Epochs | None = None
     augmentation: Augmentation | None = None
+    as_first_release: bool = False
+
+    @cached_property
+    def _shuffles(self) -> list[Shuffle]:
+        return [Shuffle(dataset, (self.seed, source)) for source, dataset in enumerate(self.datasets)]
+
+    def stream(self, source: int, lane: int, cursor: list[int] | None) -> Any:
+        dataset = self.datasets[source]
+        if self.epochs:
+            return EvenStream(self._shuffles[source], self.epochs, source, lane, self.lanes, cursor)
+        if self.as_first_release or _is_one_small_file(dataset):
+            return Stream(dataset, (self.seed, source), lane, self.lanes, cursor)
+        return DealtStream(self._shuffles[source], lane, self.lanes, cursor)
+
+
+def _is_one_small_file(dataset: Dataset) -> bool:
+    """The first release shuffled those well, so a seed gives the run that it gave."""
+    return dataset.num_shards == 1 and len(dataset.shard(0).blocks()) <= 1 and len(dataset.shard(0)) <= 100_000
+
+
+def _light(document: Document, shard: Shard, record: int) -> Document:
+    """Many documents wait to be packed, so pictures that came as bytes are read again when they are needed."""
+
+    def again(index: int) -> bytes:
+        return shard.read(record).parts[index].source  # type: ignore[union-attr,return-value]
+
+    parts = (
+        Picture(partial(again, index)) if isinstance(part, Picture) and isinstance(part.source, bytes) else part
+        for index, part in enumerate(document.parts)
+    )
+    return replace(document, parts=tuple(parts)) if len(document.pictures) <= MOST_PICTURES_READ_AGAIN else document
 
 
 class Lane:
@@ -47,14 +82,8 @@ class Lane:
         self.feed, self.index = feed, index
         self.weights = [source.weight for source in encoder.settings.train]
         self.draws: int = cursor["draws"] if cursor else 0
-        self.streams: list[Any] = []
-        for source, dataset in enumerate(feed.datasets):
-            start = cursor["streams"][source] if cursor else None
-            self.streams.append(
-                EvenStream(dataset, feed.epochs, feed.seed, source, index, feed.lanes, start)
-                if feed.epochs
-                else Stream(dataset, (feed.seed, source), index, feed.lanes, start)
-            )
+        starts = cursor["streams"] if cursor else [None] * len(feed.datasets)
+        self.streams = [feed.stream(source, index, start) for source, start in enumerate(starts)]
         self.packer = Packer(encoder, self._draw)
         for (source, *place), entries in groupby(cursor["pending"] if cursor else [], key=lambda entry: entry[:-1]):
             address, numbers = Address(*place), [entry[-1] for entry in entries]
@@ -101,7 +130,7 @@ class Lane:
 
     def _read(self, source: int, address: Address, shard: Shard, row: Row) -> list[Piece]:
         def read() -> Document:
-            document, augmentation = shard.read(address.record), self.feed.augmentation
+            document, augmentation = _light(shard.read(address.record), shard, address.record), self.feed.augmentation
             return augmentation(document, source, address) if augmentation else document
 
         return self.packer.pieces(read, source, address, shard.origin(address.record), row)

@@ -1,4 +1,4 @@
-"""The order in which a lane reads a data set: a function of the seed, kept track of by three numbers."""
+"""The first release's order, which its runs resume with and which a small file keeps. `shuffle.py` has today's."""
 
 from dataclasses import dataclass
 
@@ -42,7 +42,6 @@ class Stream:
         self.stripes = lanes if shards <= FEW_SHARDS else min(lanes, -(-STRIPES_PER_LANE * lanes // shards))
         self.epoch, self.stripes_done, self.offset = cursor or (0, 0, 0)
         self._current: tuple[int, Shard, np.ndarray] | None = None
-        self._held: object = None
 
     @property
     def cursor(self) -> list[int]:
@@ -56,9 +55,7 @@ class Stream:
             number, shard, records = self._current
             if self.offset < len(records):
                 self.offset += 1
-                record = int(records[self.offset - 1])
-                self._held = shard.hold(record)
-                return Address(self.epoch, number, record), shard
+                return Address(self.epoch, number, int(records[self.offset - 1])), shard
             self._current, self.stripes_done, self.offset = None, self.stripes_done + 1, 0
             # With fewer records than lanes a lane sits some epochs out, but not this many.
             if self.epoch > first_epoch + 50 * self.lanes:

@@ -8,6 +8,7 @@ from m4.data.dataset import Dataset
 from m4.data.document import Document
 from m4.data.epochs import Epochs, count_records
 from m4.data.lane import Feed
+from m4.training.checkpoints.checkpoint import Progress
 from m4.training.config.settings import RunSettings
 
 logger = logging.getLogger(__name__)
@@ -15,16 +16,17 @@ logger = logging.getLogger(__name__)
 RECORDS_LOOKED_AT = 20
 
 
-def open_feed(run: RunSettings, datasets: list[Dataset], shard_sizes: list[list[int]] | None = None) -> Feed:
-    """Every rank calls this. `shard_sizes` are those that an earlier launch counted."""
+def open_feed(run: RunSettings, datasets: list[Dataset], progress: Progress | None = None) -> Feed:
+    """Every rank calls this. `progress` has what an earlier launch counted."""
     data, settings, epochs = run.data, run.train, None
+    progress = progress or Progress()
     augmentation = data.augment and Augmentation.tried(data.augment, settings.seed, data.max_pixels)
     if settings.epochs:
-        epochs = Epochs(settings.epochs, shard_sizes or count_records(datasets))
+        epochs = Epochs(settings.epochs, progress.shard_sizes or count_records(datasets))
         logger.info("An epoch is %s records: each record of each source, once.", f"{sum(epochs.totals):,}")
         if len({source.weight for source in data.train}) > 1:
             logger.warning("With train.epochs the sources' weights are not used. To repeat a source, list it again.")
-    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation)
+    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation, progress.data_version == 1)
 
 
 def prompt_form(run: RunSettings, feed: Feed) -> str:

@@ -27,7 +27,7 @@ from m4.training.callbacks.named import users_callbacks
 from m4.training.callbacks.trackers import check_trackers
 from m4.training.checkpoints import run_folder
 from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.checkpoints.identity import run_identity
+from m4.training.checkpoints.identity import check_same_run, run_identity
 from m4.training.config.settings import RunSettings
 from m4.training.config.unused import unused_settings
 from m4.training.families import Family
@@ -58,21 +58,23 @@ class Start:
 
 def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.device) -> Start:
     """A wrong path should not wait for a large model to load. Every rank calls this."""
-    for message in unused_settings(run):
-        logger.warning(message)
     check_trackers(run)
     files_of(run.named_code())
     optimizer, callbacks = try_optimizer(run.train, device), users_callbacks(run.train, given)
     check_watched_metric(run, has_own_metrics=bool(callbacks or run.model.architecture or run.trusted))
     ranks.on_main(lambda: _check_outputs(run))
-    datasets, validation = ranks.together(lambda: open_sources(run.data))
+    checkpoint = run_folder.starting_point(run)
+    is_old = checkpoint is not None and checkpoint.progress.data_version == 1
+    datasets, validation = ranks.together(lambda: open_sources(run.data, as_first_release=is_old))
     identity = ranks.on_main(lambda: run_identity(run, datasets))
-    checkpoint = run_folder.starting_point(run, identity)
-    identity |= checkpoint.identity if checkpoint else {}
+    if checkpoint:
+        check_same_run(Path(run.train.output_dir), checkpoint.identity, identity)
+        run_folder.check_length(Path(run.train.output_dir), checkpoint.progress, run.train)
+        identity |= checkpoint.identity
     start = Start(datasets, validation, optimizer, callbacks, identity, checkpoint, _is_over(run, checkpoint))
 
     def decode(document: Document) -> None:
-        document.check(run.data.max_pictures)
+        document.check(run.data.max_pictures, run.data.max_characters)
         for picture in document.pictures:
             picture.load(run.data.max_pixels)
 
@@ -88,6 +90,8 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
             encoder.pixels(picture)
 
     _try_sources(run, start, encode)
+    for message in unused_settings(run):
+        logger.warning(message)
     ranks.on_main(lambda: _check_room(run, start, family))
     if start.checkpoint is None:
         ranks.on_main(lambda: _try_export(family))

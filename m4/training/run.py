@@ -118,7 +118,7 @@ def _assemble(
     if checkpoint:
         logger.info("Resuming from step %d.", start.step)
     progress = checkpoint.progress if checkpoint else Progress()
-    feed = open_feed(run, start.datasets, progress.shard_sizes)
+    feed = open_feed(run, start.datasets, progress)
     progress.rollback, progress.shard_sizes = run_folder.rollback_of(run), feed.epochs.sizes if feed.epochs else None
     with nullcontext() if checkpoint else fetched_once(run):
         family = build(run, dtype, checkpoint)

@@ -16,6 +16,7 @@ from m4.data.lane import Feed, Lane
 from m4.data.order import Stream
 from m4.data.readers.shards import ListShard
 from m4.data.settings import DataSettings
+from m4.data.shuffle import WIDTH
 from tests.data.test_encoding import encoder_for
 from tests.tiny import picture
 
@@ -112,4 +113,4 @@ def test_a_resume_opens_no_more_shards_when_there_are_ten_times_as_many():
         Lane(Feed([dataset(*shards, opened=opened)], 0, 2), encoder(), 0, lane.cursor).packer.next_row()
         return len(opened)
 
-    assert opened_to_resume(20) <= 2 and opened_to_resume(200) <= 2
+    assert opened_to_resume(2 * WIDTH) == opened_to_resume(20 * WIDTH) == WIDTH

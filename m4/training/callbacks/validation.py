@@ -101,7 +101,7 @@ class Validator(Collective):
                 shard = dataset.shard(address.shard)
                 try:
                     document = shard.read(address.record)
-                    document.check(self.data.max_pictures)
+                    document.check(self.data.max_pictures, self.data.max_characters)
                     found.append((source, address, Sample(shard.origin(address.record), document)))
                 except UsageError as error:
                     skips.append(Skip(shard.origin(address.record), first_line(error)))

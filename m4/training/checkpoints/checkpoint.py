@@ -43,6 +43,8 @@ class Progress:
     nonfinite_in_a_row: int = 0
     # One for each lane.
     cursors: list[Any] = field(default_factory=list)
+    # Of the order, and of how a source's files are chosen. The first release's checkpoints have 1 by leaving it out.
+    data_version: int = 2
     # The resume_from_step and skip_batches that this line of checkpoints descends from.
     rollback: Any = None
     # Only in a run of epochs: the size of each source's shards, the records used up, those that were when the
@@ -84,7 +86,7 @@ class Checkpoint:
             raise UsageError(f"{folder} needs its run's frozen weights, but {error}") from error
         if frozen.identity != state["frozen"]:
             raise UsageError(f"{frozen_folder} holds the frozen weights of another run than {folder}'s.")
-        progress = Progress(**state["progress"])
+        progress = Progress(**{"data_version": 1} | state["progress"])
         return cls(
             store,
             frozen,

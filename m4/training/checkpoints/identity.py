@@ -1,12 +1,16 @@
 """What a run must keep to resume: the settings and the files that decide its model and its data order."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from m4.code import own_name_of
+from m4.data.cache import Cache
+from m4.data.content import Content
 from m4.data.dataset import Dataset
-from m4.data.places import Place, fingerprint
+from m4.data.fingerprints import fingerprint
+from m4.data.places import Place
 from m4.errors import UsageError
 from m4.models.config import CODE_KEYS
 from m4.models.settings import ModelSettings
@@ -22,12 +26,14 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
     identity = {f"model.{key}": value for key, value in run.resolved()["model"].items()}
     for key in _NAMED_MODELS:
         if name := identity.get(f"model.{key}"):
-            identity[f"model.{key}"] = {"name": name, "content": _content_of(Path(name))}
+            identity[f"model.{key}"] = {"name": name, "content": _content_of(Path(name), run)}
     for key in (f"model.{key}" for key in CODE_KEYS):
         if name := identity.get(key):
             identity[key] = own_name_of(name)
     for index, (source, dataset) in enumerate(zip(run.data.train, datasets, strict=True)):
         identity[f"data.train.{index}"] = {"name": source.path, "content": dataset.fingerprint()}
+        if whole := dataset.whole_hash():
+            identity[f"data.train.{index}.files"] = {"name": source.path, "content": whole}
         identity |= {f"data.train.{index}.{key}": value for key, value in source.ordering().items()}
     identity["data.train"] = f"{len(datasets)} sources"
     identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
@@ -37,9 +43,13 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
     return json.loads(json.dumps(identity))
 
 
-def _content_of(folder: Path) -> str | None:
+def _content_of(folder: Path, run: RunSettings) -> str | None:
     found = sorted([*folder.glob("*.safetensors"), *folder.glob("config.json"), *folder.glob("tokenizer.json")])
-    return fingerprint([Place(str(file)) for file in found]) if found else None
+    return (
+        fingerprint([Place(str(file)) for file in found], partial(Content.of, cache=Cache.of(run.data)))
+        if found
+        else None
+    )
 
 
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -16,7 +16,6 @@ from m4.distributed import ranks
 from m4.errors import UsageError, some_of
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from m4.training.checkpoints.exporting import exported_step
-from m4.training.checkpoints.identity import check_same_run
 from m4.training.config.file import dump_run
 from m4.training.config.settings import RunSettings
 from m4.training.config.train import TrainSettings
@@ -72,7 +71,7 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def starting_point(run: RunSettings, identity: dict[str, Any]) -> Checkpoint | None:
+def starting_point(run: RunSettings) -> Checkpoint | None:
     """The checkpoint to resume from, if any. Nothing is changed yet."""
     folder, wanted = Path(run.train.output_dir), run.train.resume_from_step
     checkpoint = newest_checkpoint(folder)
@@ -82,17 +81,14 @@ def starting_point(run: RunSettings, identity: dict[str, Any]) -> Checkpoint | N
         if wanted not in available:
             raise UsageError(f"resume_from_step is {wanted}, but {folder} has checkpoints of steps {list(available)}.")
         checkpoint = Checkpoint.open(available[wanted])
-    if checkpoint:
-        check_same_run(folder, checkpoint.identity, identity)
-        _check_length(folder, checkpoint.progress, run.train)
     return checkpoint
 
 
-def _check_length(folder: Path, progress: Progress, settings: TrainSettings) -> None:
+def check_length(folder: Path, progress: Progress, settings: TrainSettings) -> None:
     if settings.steps and progress.step > settings.steps:
         raise UsageError(f"{folder} is at step {progress.step}, beyond train.steps={settings.steps}.")
     if settings.epochs:
-        begun = 1 + max(epoch for cursor in progress.cursors for epoch, _ in cursor["streams"])
+        begun = 1 + max(epoch for cursor in progress.cursors for epoch, *_ in cursor["streams"])
         if begun > settings.epochs:
             raise UsageError(f"{folder} has begun epoch {begun}, beyond train.epochs={settings.epochs}.")
 

@@ -1,0 +1,60 @@
+"""Epochs are even and well mixed, whatever the files' sizes and order."""
+
+import json
+from collections import Counter
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from m4.data import shuffle
+from m4.data.lane import Feed
+from tests.data.test_order import dataset
+
+
+def drawn(sizes, lanes, count, seed=0):
+    feed = Feed([dataset(*map(range, sizes))], seed, lanes)
+    streams = [feed.stream(0, lane, None) for lane in range(lanes)]
+    return [next(streams[number % lanes])[0] for number in range(count)]
+
+
+@given(st.integers(1, 300), st.lists(st.integers(0, 2**63), min_size=6, max_size=6))
+def test_a_permutation_has_every_place_once(count, keys):
+    assert sorted(shuffle.permuted(index, count, keys) for index in range(count)) == list(range(count))
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=140).filter(sum), st.integers(1, 9), st.integers(0, 99))
+def test_as_many_draws_as_records_give_each_once_in_an_order_that_no_lane_count_changes(sizes, lanes, seed):
+    order, total = drawn(sizes, lanes, 2 * sum(sizes), seed), sum(sizes)
+    everything = sorted((shard, record) for shard, size in enumerate(sizes) for record in range(size))
+    for epoch in (0, 1):
+        part = order[epoch * total : (epoch + 1) * total]
+        assert sorted((each.shard, each.record) for each in part) == everything and {each.epoch for each in part} == {
+            epoch
+        }
+    assert order == drawn(sizes, 1, 2 * total, seed)
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=140).filter(sum), st.integers(0, 300))
+def test_a_cursor_continues_exactly(sizes, stop):
+    stream = Feed([dataset(*map(range, sizes))], 3, 4).stream(0, 1, None)
+    for _ in range(stop):
+        next(stream)
+    resumed = Feed([dataset(*map(range, sizes))], 3, 4).stream(0, 1, json.loads(json.dumps(stream.cursor)))
+    assert [next(resumed)[0] for _ in range(30)] == [next(stream)[0] for _ in range(30)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sorted_files_are_mixed_in_proportion(seed):
+    counts = Counter(each.shard for each in drawn([1000] * 10, 8, 800, seed))
+    assert len(counts) == 10 and 50 < min(counts.values()) <= max(counts.values()) < 110
+    records = [each.record for each in islice(drawn([1000] * 10, 8, 800, seed), 800)]
+    assert 450 < sum(records) / 800 < 550
+
+
+def test_the_seed_and_the_epoch_change_the_order():
+    def places(seed):
+        return [(each.shard, each.record) for each in drawn([20, 20], 2, 80, seed)]
+
+    assert places(0) != places(1) and places(0)[:40] != places(0)[40:]
