@@ -54,6 +54,8 @@ def show(
     changes: Changes = None,
     rows: Annotated[int, typer.Option(min=1, help="How many.")] = 8,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("rows.html"),
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line for each document instead.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="With --json, how many. Default: one epoch.")] = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a page of the run's first rows, as the model gets them."""
@@ -62,6 +64,12 @@ def show(
     from m4.training.config.file import load_run
     from m4.training.preview import Preview
 
+    if as_json:
+        for document in Preview(load_run(config, changes or [], trust_remote_code)).documents(limit):
+            print(json.dumps(document))
+        return
+    if limit:
+        raise UsageError("--limit counts the documents of --json. The page takes --rows.")
     ownership.claim_output(out, ownership.is_page, "a page that this command wrote")
     preview = Preview(load_run(config, changes or [], trust_remote_code))
     files.write_text(out, rows_page(f"Rows of {config}", preview.rows(rows), preview.encoder))
@@ -73,5 +81,7 @@ def _print_source(name: str, found: dict[str, Any]) -> None:
     if spreads := found["distributions"]:
         header = ("", *next(iter(spreads.values())))
         print_table(header, [(key.replace("_", " "), *spread.values()) for key, spread in spreads.items()])
+    for kind, names in found["fields"].items():
+        print(f"Fields {kind}: {', '.join(names) or 'none'}")
     for problem in found["problems"]:
         print(f"{problem['origin']}: {problem['reason']}")

@@ -27,9 +27,9 @@ class Piece:
     number: int
 
     def decoded(self, pixels: np.ndarray | None) -> "Segment":
-        tokens, epoch = self.tokens, self.address.epoch
+        tokens, continues = self.tokens, self.number > 0
         return Segment(
-            tokens.ids, tokens.learned, pixels, self.source, epoch, self.origin, self.number > 0, tokens.shortened
+            tokens.ids, tokens.learned, pixels, self.source, self.address, self.origin, continues, tokens.shortened
         )
 
 
@@ -44,11 +44,15 @@ class Segment:
     learned: np.ndarray
     pixels: np.ndarray | None
     source: int
-    epoch: int
+    address: Address
     origin: str
     # It is not its document's first piece.
     continues: bool
     shortened: bool
+
+    @property
+    def epoch(self) -> int:
+        return self.address.epoch
 
 
 @dataclass

@@ -1,9 +1,12 @@
 """A run's data as training will see it, without loading any weights."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import Lane
+from m4.data.listing import listed_documents
 from m4.data.packing import Row
 from m4.data.preflight import check_source, packing_fill
 from m4.data.readers import open_sources
@@ -28,6 +31,10 @@ class Preview:
         made = [Lane(feed, self.encoder, index, None) for index in range(min(feed.lanes, lanes or count))]
         rows = (made[index % len(made)].next_row() for index in range(count))
         return [row for row in rows if row.segments]
+
+    def documents(self, limit: int | None) -> Iterator[dict[str, Any]]:
+        """The first so many, or one epoch."""
+        return islice(listed_documents(open_feed(self.run, self.train), self.encoder, one_epoch=not limit), limit)
 
     def check(self, limit: int | None) -> dict[str, Any]:
         data = self.run.data

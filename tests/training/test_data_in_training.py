@@ -60,3 +60,36 @@ def test_check_and_show_with_a_config(config, tmp_path, capsys):
     page = (tmp_path / "rows.html").read_text()
     assert "<mark>&lt;script&gt;x&lt;/script&gt;&lt;/s&gt;</mark>" in page and "<script>" not in page
     assert page.count('<img src="data:image/jpeg') == 1
+
+
+def test_show_json_lists_the_documents_that_training_gets(config, tmp_path, capsys):
+    def shown(*words):
+        assert vloom("data", "show", config, "--json", *words) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    epoch = shown()
+    assert sorted(int(line["origin"].rpartition(":")[2]) for line in epoch) == list(range(1, 31))
+    assert shown("--limit", 5) == epoch[:5] and len(shown("--limit", 70)) == 70
+    assert sorted(map(str, shown("train.steps=null", "train.epochs=2"))) == sorted(map(str, epoch))
+    first = next(line for line in epoch if line["origin"].endswith(":1"))
+    assert first["text"] == "<s>A photo of 0<image><image>A photo of 0</s>" and first["images"] == 2
+    assert first["learned"] == ["A photo of 0", "A photo of 0</s>"]
+    chats = write_jsonl(
+        tmp_path / "documents/x.jsonl", [{"images": ["0.png"], "texts": [{"user": "A", "assistant": " red"}] * 9}]
+    )
+    (line,) = shown(f"data.train.0.path={chats}", "data.seq_len=40")
+    assert line["text"] == "<s>User: <image>A\nAssistant:  red</s>" and line["learned"] == [" red</s>"]
+
+    lines = train(config, tmp_path / "run", "train.steps=2", "data.packing=false", "data.seq_len=200")
+    listed = shown("--limit", 8, "data.packing=false", "data.seq_len=200")
+    assert column(lines, "images") == [sum(column(listed[start : start + 4], "images")) for start in (0, 4)]
+
+
+def test_an_edit_of_the_same_size_in_any_small_file_refuses_a_resume(config, tmp_path, capsys):
+    for number in range(40):
+        write_jsonl(tmp_path / f"texts/{number:02}.jsonl", [{"text": "A red circle"}])
+    source = f"data.train.0.path={tmp_path}/texts"
+    train(config, tmp_path / "run", source, "train.steps=1")
+    write_jsonl(tmp_path / "texts/01.jsonl", [{"text": "A red square"}])
+    assert vloom("train", config, source, "train.steps=2") == 1
+    assert "data.train.0" in capsys.readouterr().err

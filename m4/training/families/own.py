@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from m4.code import blamed
 from m4.data.collate import Batch, Collator
 from m4.data.document import Document, Picture, Text
+from m4.data.order import Address
 from m4.data.packing import Row, Segment
 from m4.data.settings import SourceSettings
 from m4.distributed import zero
@@ -116,7 +117,7 @@ class Own(Composed):
         noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
         picture = Picture(Image.fromarray(noise))
         tokens = self.encoder.whole(Document((before, picture, text) if before else (picture, text)))
-        return Segment(tokens.ids, tokens.learned, self.encoder.pixels(picture), 0, 0, "", False, False)
+        return Segment(tokens.ids, tokens.learned, self.encoder.pixels(picture), 0, Address(0, 0, 0), "", False, False)
 
     def _losses_of_last(self, *documents: Segment) -> Tensor:
         """The documents share a row, and only the last one is learned."""
