@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
+from itertools import product
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -111,7 +112,43 @@ def saving(measure: Measure, tolerance: float) -> Rows:
     yield compared(f"{name} lost in all, with the slower steps beside it", lost, ahead["stall"], "", 2)
 
 
-CASES = {case.__name__: case for case in (pretraining, finetuning, decoding, loading, ranking, scaling, saving)}
+def reading(measure: Measure, tolerance: float) -> Rows:
+    """Each case at its full size, and in the peer's column at a tenth."""
+
+    def both(function: str, *numbers: int) -> list[dict]:
+        return [measure(f"reading.{function}", tenths, *numbers) for tenths in (10, 1)]
+
+    def row(name: str, results: list[dict], form: str, target: str) -> tuple[str, str, str, str, str]:
+        return name, form.format(**results[0]), f"{form.format(**results[1])} at a tenth", "", target
+
+    for batch in (8, 256):
+        yield row(
+            f"Uneven files, batch {batch}: rows seen, and the most times",
+            both("evenness", batch),
+            "{seen:.1%}, {most}",
+            "98%, 2",
+        )
+    for as_tars, kind in enumerate(("row groups", "tars")):
+        yield row(f"Ten {kind} sorted by class: classes in 800 rows", both("mixing", as_tars), "{classes}", "10")
+    yield row("LLaVA's JSON: MB", [{"mb": each["bytes"] / 1e6} for each in both("write_llava")], "{mb:.0f}", "")
+    for start, target in (("first", "0.5 GB"), ("second", "0.5 GB, 5 s")):
+        yield row(f"LLaVA's JSON, {start} start", both("llava"), "{gb:.2f} GB, {start:.1f} s", target)
+    both("write_parquet")
+    for batch, workers in product((8, 256), (0, 2)):
+        yield row(
+            f"Parquet, batch {batch}, {workers} workers",
+            both("parquet", batch, workers),
+            "{gb:.2f} GB, {start:.1f} s",
+            "1 GB",
+        )
+    for result in (results := both("over_http")):
+        agree(result["remote"], result["local"], 0)
+    yield row("An epoch over HTTP with faults: bytes sent, over the tars'", results, "{sent:.2f}", "1.1")
+
+
+CASES = {
+    case.__name__: case for case in (pretraining, finetuning, decoding, loading, reading, ranking, scaling, saving)
+}
 
 
 def work(function: str, out: str, data: str, scratch: str, device: str, *numbers: str) -> None:
