@@ -144,7 +144,7 @@ class DataSettings(EncodingSettings):
     padding_side: Literal["right", "left"] = "right"
     """Where the padding goes."""
     max_skipped_share: float = Field(0.25, ge=0, lt=1)
-    """The run stops when more than this share of the records so far were bad."""
+    """The run stops when more than this share of a source's last 1,000 records were bad."""
     augment: NamedCode | None = None
     """A function `(PIL image, numpy Generator) -> PIL image` for training images, seeded by the record and epoch."""
     workers: NonNegativeInt | None = None
