@@ -31,6 +31,8 @@ class Layout:
     packed: bool = False
     # The tokens whose labels count, numbered through all rows.
     learned: Tensor | None = None
+    # The token from which each of them is predicted.
+    predicting: Tensor | None = None
 
 
 def lay_out(
@@ -41,8 +43,13 @@ def lay_out(
     labels: Tensor | None = None,
     cache: Cache | None = None,
     picture_index: Tensor | None = None,
+    *,
+    trees: bool = False,
 ) -> Layout:
-    """The result is on the host, wherever the inputs are. Token ids and labels are checked on the way."""
+    """The result is on the host, wherever the inputs are. Token ids and labels are checked on the way.
+
+    With `trees`, positions that go back to n, and not to 0, begin a sample that follows its document's first n tokens.
+    """
     config, ids = fusion.config, input_ids.cpu()
     check_token_ids(ids, config.text_config.vocab_size)
     length, real = ids.shape[1], torch.ones_like(ids, dtype=torch.bool)
@@ -54,8 +61,15 @@ def lay_out(
         if positions is None:
             positions = positions_from_mask(mask)[:, -length:]
     starts = document_starts(positions, real)
+    forks = starts & real & (positions > 0) if trees and positions is not None else torch.zeros_like(real)
+    edges = torch.where(real, starts, F.pad(real[:, :-1], (1, 0), value=True)).flatten().nonzero()[:, 0]
+    lengths, starts = edges.diff(append=edges.new_tensor([ids.numel()])).tolist(), starts & ~forks
     if picture_index is None:
         picture_index = fusion.index(ids, real, starts, cache)
+    documents, before = Boundaries.of(lengths), torch.arange(ids.numel(), device="cpu") - 1
+    if positions is not None and forks.any():
+        documents = Boundaries.of_trees(lengths, (positions * forks).flatten()[edges].tolist())
+        _follow_the_forks(fusion, documents, ids.flatten(), picture_index.view(-1), before)
     layout = Layout(
         fusion.places(picture_index.cpu()), int(((ids == config.image_token_id) & real).sum()), positions, real
     )
@@ -65,13 +79,23 @@ def lay_out(
         layout.packed, layout.position_ids = True, positions * real
     one_to_a_row = (has_flat_mask or attention_mask is None) and bool(((starts & real).sum(1) <= 1).all())
     if layout.packed or (one_to_a_row and cache is None):
-        edges = torch.where(real, starts, F.pad(real[:, :-1], (1, 0), value=True)).flatten().nonzero()[:, 0]
-        layout.documents = Boundaries.of(edges.diff(append=edges.new_tensor([ids.numel()])).tolist())
+        layout.documents = documents
     if labels is not None:
         labels = labels.cpu()
         layout.learned = ((labels != IGNORE_INDEX) & real & ~starts).flatten().nonzero()[:, 0]
+        layout.predicting = before[layout.learned]
         check_token_ids(labels.flatten()[layout.learned], config.num_tokens, "Label")
     return layout
+
+
+def _follow_the_forks(fusion: Fusion, documents: Boundaries, ids: Tensor, index: Tensor, before: Tensor) -> None:
+    """Mend `index` and `before`, in which a sample still follows its sibling and not the beginning that they share."""
+    assert documents.seen and documents.seen_tokens is not None
+    for length, tokens in zip(documents.lengths, documents.seen_tokens.split(documents.seen.lengths), strict=True):
+        if shared := len(tokens) - length:
+            columns = torch.arange(shared, len(tokens), device="cpu")
+            index[tokens[shared:]] = fusion.continued(index[tokens[:shared]][None], ids[tokens][None], columns)[0]
+            before[tokens[shared]] = tokens[shared - 1]
 
 
 def positions_from_mask(attention_mask: Tensor) -> Tensor:

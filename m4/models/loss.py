@@ -44,6 +44,8 @@ class Targets:
 
     labels: Tensor
     learned: Tensor
+    # For each of those, the token from which it is predicted.
+    predicting: Tensor
     weights: Tensor | None
     denominator: Tensor | float | None
     num_tokens: int
@@ -55,17 +57,16 @@ def language_loss(
 ) -> tuple[Any, dict[str, Tensor]]:
     """Run the language model. Returns its output, and the loss with each token's cross-entropy."""
 
-    def picked(values: Tensor, shift: int = 0) -> Tensor:
-        return values.flatten(0, 1).index_select(0, targets.learned.to(values.device) + shift)
+    def picked(values: Tensor, tokens: Tensor = targets.learned) -> Tensor:
+        return values.flatten(0, 1).index_select(0, tokens.to(values.device))
 
     labels = picked(targets.labels)
     weights = torch.ones_like(labels) if targets.weights is None else picked(targets.weights)
     objective = Objective(labels, weights.float(), targets.num_tokens, targets.z_loss, transform or LogitTransform())
     balances_experts = getattr(model.config, "output_router_logits", False)
-    # Each label is predicted from the position before it.
     if transform is None:
         output = model(**inputs)
-        total, losses = objective.of_logits(picked(output.logits, -1))
+        total, losses = objective.of_logits(picked(output.logits, targets.predicting))
     else:
         if balances_experts:
             output = model(**inputs | {"logits_to_keep": 1, "output_hidden_states": True})
@@ -73,7 +74,7 @@ def language_loss(
         else:
             output = body_of(model)(**inputs)
             hidden = output[0]
-        total, losses = model.get_output_embeddings()(picked(hidden, -1), objective)
+        total, losses = model.get_output_embeddings()(picked(hidden, targets.predicting), objective)
     if balances_experts:
         total = total + model.config.router_aux_loss_coef * output.aux_loss * len(labels)
     token_losses = losses.new_zeros(targets.labels.numel()).index_copy_(0, targets.learned, losses)

@@ -55,7 +55,7 @@ def _plan(reach: Reach, device: torch.device) -> list[Block]:
     sizes = list(zip(reach.queries.lengths, reach.keys.lengths, strict=True))
     if len(set(sizes)) == 1:
         count, (queries, keys) = len(sizes), sizes[0]
-        mask = _nearby(queries, reach, device) if queries > (reach.window or queries) else None
+        mask = _nearby(queries, keys, reach, device) if _needs_a_mask(queries, keys, reach) else None
         return [Block(count, count * queries, count * keys, rows=count, mask=mask)]
 
     limit, blocks = BLOCK_TOKENS.get(device.type, BLOCK_TOKENS["cuda"]), [Block()]
@@ -65,22 +65,30 @@ def _plan(reach: Reach, device: torch.device) -> list[Block]:
         blocks[-1].sequences += 1
         blocks[-1].queries += queries
         blocks[-1].keys += keys
-    asking = _owners(reach.queries, device).split([block.queries for block in blocks])
-    giving = _owners(reach.keys, device).split([block.keys for block in blocks])
-    for block, query_owners, key_owners in zip(blocks, asking, giving, strict=True):
-        if block.sequences > 1 or block.queries > (reach.window or block.queries):
-            block.mask = (query_owners[:, None] == key_owners)[None, None]
-            if reach.causal:
-                block.mask &= _nearby(block.queries, reach, device)
+    asking = _places(reach.queries, device).split([block.queries for block in blocks], dim=1)
+    giving = _places(reach.keys, device).split([block.keys for block in blocks], dim=1)
+    for block, queries_at, keys_at in zip(blocks, asking, giving, strict=True):
+        if block.sequences > 1 or _needs_a_mask(block.queries, block.keys, reach):
+            other, back = keys_at[:, None] - queries_at[..., None]
+            near = (back >= 0) & (back < (reach.window or block.keys)) if reach.causal else True
+            block.mask = ((other == 0) & near)[None, None]
     return blocks
 
 
-def _owners(boundaries: Boundaries, device: torch.device) -> Tensor:
-    """For each token, a number that only its sequence has."""
-    tokens = torch.arange(sum(boundaries.lengths), dtype=torch.int32, device=device)
-    return torch.searchsorted(boundaries.offsets.to(device), tokens, right=True)
+def _needs_a_mask(queries: int, keys: int, reach: Reach) -> bool:
+    return reach.causal and (queries != keys or keys > (reach.window or keys))
 
 
-def _nearby(length: int, reach: Reach, device: torch.device) -> Tensor:
-    earlier = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril()
-    return earlier.triu(1 - reach.window) if reach.window else earlier
+def _places(boundaries: Boundaries, device: torch.device) -> Tensor:
+    """For each token, a number that only its sequence has, and how far it is from that sequence's end."""
+    tokens, offsets = (
+        torch.arange(sum(boundaries.lengths), dtype=torch.int32, device=device),
+        boundaries.offsets.to(device),
+    )
+    owners = torch.searchsorted(offsets, tokens, right=True, out_int32=True)
+    return torch.stack([owners, offsets.index_select(0, owners) - tokens])
+
+
+def _nearby(queries: int, keys: int, reach: Reach, device: torch.device) -> Tensor:
+    earlier = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return earlier.triu(keys - queries + 1 - reach.window) if reach.window else earlier

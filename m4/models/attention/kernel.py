@@ -50,9 +50,15 @@ def check(device: torch.device) -> None:
 
 
 def largest_error(back_end: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> float:
-    """Over outputs and gradients, for documents with and without a window and for pictures, with grouped heads."""
+    """Over outputs and gradients, for documents, pictures and shared beginnings, with windows and grouped heads."""
     documents, pictures = Boundaries.of([1, 150, 7, 33]), Boundaries.of([4] * 4)
-    reaches = Reach(documents, documents, True), Reach(documents, documents, True, 5), Reach(documents, pictures)
+    reaches: tuple[Reach, ...] = (
+        Reach(documents, documents, True),
+        Reach(documents, documents, True, 5),
+        Reach(documents, pictures),
+    )
+    branches = Boundaries.of([1, 170, 27, 33])
+    reaches += Reach(documents, branches, True), Reach(documents, branches, True, 9)
     errors, chance = [], torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         for reach in reaches:
@@ -76,8 +82,8 @@ def reference(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: fl
     for asking, matching, giving in zip(*parts, strict=True):
         scores = torch.einsum("qhd,khd->hqk", asking, matching) * scale
         if reach.causal:
-            back = torch.arange(len(asking), device="cpu")[:, None] - torch.arange(len(asking), device="cpu")
-            scores = scores.masked_fill((back < 0) | (back >= (reach.window or len(asking))), -torch.inf)
+            back = (places := torch.arange(len(matching), device="cpu"))[-len(asking) :, None] - places
+            scores = scores.masked_fill((back < 0) | (back >= (reach.window or len(matching))), -torch.inf)
         attended.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), giving))
     return torch.cat(attended)
 

@@ -1,8 +1,9 @@
 """Which keys each query sees, when sequences are laid end to end."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from operator import add
 from typing import Any
 
 import torch
@@ -19,11 +20,23 @@ class Boundaries:
     # Where each sequence starts, and where the last one ends: flash attention's cu_seqlens.
     offsets: Tensor
     longest: int
+    # Where samples share a beginning: what each sequence sees, and which tokens those are, end to end.
+    seen: "Boundaries | None" = None
+    seen_tokens: Tensor | None = None
 
     @classmethod
     def of(cls, lengths: Iterable[int]) -> "Boundaries":
         known = tuple(lengths)
         return cls(known, torch.tensor([0, *accumulate(known)], dtype=torch.int32, device="cpu"), max(known))
+
+    @classmethod
+    def of_trees(cls, lengths: Sequence[int], shared: Sequence[int]) -> "Boundaries":
+        """Each sequence also sees so many of the first tokens of the latest one that shares none."""
+        tokens, root = [], 0
+        for length, count, end in zip(lengths, shared, accumulate(lengths), strict=True):
+            root = root if count else end - length
+            tokens += [torch.arange(root, root + count, device="cpu"), torch.arange(end - length, end, device="cpu")]
+        return replace(cls.of(lengths), seen=cls.of(map(add, lengths, shared)), seen_tokens=torch.cat(tokens))
 
     def in_chunks(self, size: int) -> "Boundaries":
         chunks = (min(size, length - start) for length in self.lengths for start in range(0, length, size))
@@ -32,7 +45,7 @@ class Boundaries:
 
 @dataclass(eq=False)
 class Reach:
-    """The queries of sequence n see the keys of sequence n."""
+    """The queries of sequence n see the keys of sequence n. Causal ones stand at the end of their keys."""
 
     queries: Boundaries
     keys: Boundaries

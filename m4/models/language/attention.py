@@ -21,6 +21,11 @@ BY_DOCUMENT = {"sdpa": "vloom_sdpa", "eager": "vloom_eager"}
 _DOCUMENTS: ContextVar[Boundaries | None] = ContextVar("documents", default=None)
 
 
+def takes_trees(config: PreTrainedConfig) -> bool:
+    """Whether samples can share a beginning."""
+    return attention_of(config) in BY_DOCUMENT.values() and not getattr(config, "attention_chunk_size", None)
+
+
 def takes_boundaries(config: PreTrainedConfig) -> bool:
     return attention_of(config) in BY_DOCUMENT.values() or "flash" in attention_of(config)
 
@@ -50,7 +55,7 @@ def _mask(make_mask: Callable[..., Tensor], **arguments: Any) -> Tensor | Reach 
         return make_mask(**arguments)
     if local_size and local_size == getattr(arguments["config"], "attention_chunk_size", None):
         documents, local_size = documents.in_chunks(local_size), None
-    return Reach(documents, documents, causal=True, window=local_size)
+    return Reach(documents, documents.seen or documents, causal=True, window=local_size)
 
 
 def _attend(
@@ -61,6 +66,8 @@ def _attend(
         return stock(layer, query, key, value, attention_mask, **options)
     rows, _, length, _ = query.shape
     query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    if (seen := attention_mask.queries.seen_tokens) is not None:
+        key, value = key.index_select(0, seen), value.index_select(0, seen)
     if eager or options.get("dropout") or options.get("position_bias") is not None:
         attended = _attend_as_stock(eager, layer, query, key, value, attention_mask, options)
     else:
