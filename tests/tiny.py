@@ -86,6 +86,14 @@ def make_encoder(kind):
     if kind == "siglip":
         model = hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=TOWER))
         return model, hf.SiglipImageProcessorPil(size=square)
+    if kind == "naflex":
+        tower = {key: value for key, value in TOWER.items() if key != "image_size"} | {"num_patches": 16}
+        model = hf.Siglip2Model(hf.Siglip2Config(text_config=text, vision_config=tower))
+        return model, hf.Siglip2ImageProcessorPil(patch_size=4, max_num_patches=16)
+    if kind == "dinov3":
+        return hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**TOWER, num_register_tokens=2)), hf.ViTImageProcessorPil(
+            size=square
+        )
     if kind == "vit":
         return hf.ViTForImageClassification(hf.ViTConfig(**TOWER)), hf.ViTImageProcessorPil(size=square)
     model = hf.Dinov2Model(hf.Dinov2Config(**TOWER))

@@ -109,14 +109,21 @@ class VLOOMConfig(PreTrainedConfig):
         return self.num_pretrained_tokens + self.additional_vocab_size
 
     @property
+    def is_native(self) -> bool:
+        """Whether pictures keep their own shapes."""
+        return (self.image_settings or {}).get("resize") == "native"
+
+    @property
     def image_seq_len(self) -> int:
-        """How many `<image>` tokens stand for one picture. An architecture's constructor may set it."""
+        """How many `<image>` tokens stand for one picture; 0 if its shape decides. An architecture may set it."""
         if self.connector_tokens:
             return self.connector_tokens
         if self.fusion == "cross_attention":
             return 1
         if self.use_resampler:
             return self.resampler_n_latents
+        if self.is_native:
+            return 0
         assert self.vision_tokens and self.vision_grid
         factor = self.pixel_shuffle_factor
         return (self.vision_grid // factor) ** 2 if factor > 1 else self.vision_tokens

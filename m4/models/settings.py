@@ -69,8 +69,16 @@ class ModelSettings(Settings):
     """Changes to the encoder's config and its `revision`, or keywords of timm's or open_clip's `create_model`."""
     image_size: PositiveInt | None = None
     """Side of the square that the encoder sees. Default: its own."""
-    image_fit: Literal["crop", "stretch", "pad"] | None = None
-    """How an image becomes that square; `pad` fills it with the mean colour. Default: the encoder's own way."""
+    image_fit: Literal["crop", "stretch", "pad", "native"] | None = None
+    """How an image becomes that square; `pad` fills it with the mean colour, and `native` keeps the image's own shape
+    instead. Default: the encoder's own way."""
+    max_image_tokens: PositiveInt | None = None
+    """With `native`, the most tokens of an image, after pixel shuffle and before any resampler. Default: as many as
+    the encoder's square has."""
+    video_fps: PositiveFloat | None = None
+    """Frames to take from each second of a video. Default: 1."""
+    max_video_frames: PositiveInt | None = None
+    """A longer video's frames are taken further apart. Default: 16, or an imported model's own."""
     vision_feature_layer: int | None = None
     """Take this layer's output, without the final norm: -2 is the last but one. Later layers are left out."""
     drop_class_token: bool = False

@@ -10,6 +10,7 @@ from m4.models.config import VLOOMConfig
 from m4.models.fusion.own_connector import count_tokens
 from m4.models.language import tokens
 from m4.models.language.templates import end_of_turn, read_chat_template
+from m4.models.loading.fitting import resolve_image_fit, resolve_tiles
 from m4.models.loading.sources import changed_config, described_config, located, switch_off_dropout
 from m4.models.vision import features
 from m4.models.vision.backend import ImageSettings
@@ -31,10 +32,10 @@ def resolve(config: PreTrainedConfig, hub_options: dict[str, Any] | None = None)
             config.chat_template = read_chat_template(config.chat_template, hub_options)
         if config.num_pretrained_tokens is None:
             _resolve_vocabulary(config, hub_options)
-        _resolve_image_fit(config)
+        resolve_image_fit(config)
         _resolve_connector(config)
         if config.image_markup == "idefics3":
-            _resolve_tiles(config)
+            resolve_tiles(config)
 
 
 def forget_backbones(config: PreTrainedConfig) -> None:
@@ -86,7 +87,7 @@ def _resolve_encoder(config: PreTrainedConfig, hub_options: dict[str, Any]) -> N
 
 def _measure_encoder(config: PreTrainedConfig) -> None:
     encoder, config.connector_tokens = config.vision_config, None
-    for choice in (features.LAYER, features.SKIPPED):
+    for choice in (features.LAYER, features.SKIPPED, features.NATIVE):
         vars(encoder).pop(choice, None)
     if (layer := getattr(config, "vision_feature_layer", None)) is not None:
         setattr(encoder, features.LAYER, layer)
@@ -95,15 +96,6 @@ def _measure_encoder(config: PreTrainedConfig) -> None:
     if getattr(config, "drop_class_token", False):
         setattr(encoder, features.SKIPPED, config.vision_tokens - config.vision_grid**2)
         config.vision_tokens = config.vision_grid**2
-
-
-def _resolve_image_fit(config: VLOOMConfig) -> None:
-    assert config.image_settings
-    mode = {"crop": "shortest", "stretch": "squash", "pad": "pad"}.get(config.image_fit)
-    if mode:
-        config.image_settings["resize"] = mode
-    if mode in ("squash", "pad"):
-        config.image_settings["crop_fraction"] = 1.0
 
 
 def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> None:
@@ -141,7 +133,7 @@ def _resolve_vocabulary(config: VLOOMConfig, hub_options: dict[str, Any]) -> Non
 def _resolve_connector(config: VLOOMConfig) -> None:
     assert config.vision_grid and config.vision_width
     factor, text = config.pixel_shuffle_factor, config.text_config
-    if config.vision_grid % factor:
+    if config.vision_grid % factor and not config.is_native:
         raise UsageError(
             f"pixel_shuffle_factor {factor} does not divide the encoder's grid of {config.vision_grid} patches a "
             "side. Change it, or image_size."
@@ -152,7 +144,7 @@ def _resolve_connector(config: VLOOMConfig) -> None:
         raise UsageError("connector replaces use_resampler, pixel_shuffle_factor and projector_type. Remove them.")
     if config.connector_params and not config.connector:
         raise UsageError("connector_params are for a class that connector names.")
-    if config.connector and not config.connector_tokens:
+    if config.connector and not config.connector_tokens and not config.is_native:
         count = count_tokens(config)
         config.connector_tokens = count if config.fusion == "inline" else 1
     heads, inner = getattr(text, "num_attention_heads", None), getattr(text, "intermediate_size", None)
@@ -167,21 +159,3 @@ def _resolve_connector(config: VLOOMConfig) -> None:
     config.update({name: value for name, value in defaults.items() if getattr(config, name) is None})
     if text.hidden_size % config.cross_attention_heads:
         raise UsageError(f"cross_attention_heads must divide the language model's width, {text.hidden_size}.")
-
-
-def _resolve_tiles(config: VLOOMConfig) -> None:
-    settings, tiles = config.image_settings, config.max_tiles_per_side
-    assert settings
-    if config.fusion != "inline":
-        raise UsageError("Tiles and image_markup: idefics3 need fusion: inline, where text sees every tile.")
-    if settings["resize"] != "tiles":
-        settings |= {
-            "resize": "tiles",
-            "longest_edge": settings["size"],
-            "crop_fraction": 1.0,
-            "interpolation": "lanczos",
-        }
-    # An imported model keeps its own longest edge, unless another number of tiles is asked for.
-    if tiles > 1 and -(-settings["longest_edge"] // settings["size"]) != tiles:
-        settings["longest_edge"] = tiles * settings["size"]
-    settings["split"] = tiles > 1

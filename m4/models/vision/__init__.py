@@ -61,6 +61,8 @@ def build_encoder(config: PreTrainedConfig, dtype: torch.dtype) -> nn.Module:
     with zero.unsharded(), local_torch_dtype(torch.float32):
         encoder = _backend_of(config).build(config)
         features.end_at_feature_layer(encoder, config)
+        if getattr(config, features.NATIVE, False):
+            _backend_of(config).free_the_shape(encoder)
         return _ready(encoder, dtype)
 
 
@@ -84,7 +86,7 @@ def fetch_encoder(name: str, params: Any, image_size: int | None) -> None:
 
 
 def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tensor:
-    """(pictures, 3, size, size) to (pictures, tokens, width), in the encoder's dtype even under autocast."""
+    """(pictures, 3, height, width) to (pictures, tokens, width), in the encoder's dtype even under autocast."""
     dtype = next(encoder.parameters()).dtype
     tokens = _backend_of(config).encode(encoder, pixels.to(dtype)).to(dtype)
     return tokens[:, getattr(config, features.SKIPPED, 0) :]
@@ -105,6 +107,25 @@ def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, i
         raise UsageError(f"The encoder cannot take pictures of {image_size} pixels: {first_line(error)}") from error
     grid, patch = math.isqrt(tokens), getattr(config, "patch_size", None)
     return tokens, width, min(grid, image_size // patch) if isinstance(patch, int) else grid
+
+
+def check_any_shape(config: PreTrainedConfig, patch: int, other_tokens: int, name: str) -> None:
+    """Refuse an encoder that does not give a token for each patch of a wide and of a tall picture."""
+    try:
+        with zero.unsharded(), torch.device("meta"), torch.no_grad():
+            encoder = build_encoder(deepcopy(config), torch.float32).eval()
+            grids = (1, 3), (5, 2)
+            counts = [
+                encode(encoder, config, torch.empty(1, 3, rows * patch, columns * patch)).shape[1]
+                for rows, columns in grids
+            ]
+        problem = None if counts == [other_tokens + 3, other_tokens + 10] else "its tokens do not follow the patches"
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        problem = first_line(error)
+    if problem:
+        raise UsageError(
+            f"The encoder {name} cannot take images at their own shape ({problem}). Choose another image_fit."
+        )
 
 
 def vision_model_name_to_model(name: str, model: nn.Module) -> nn.Module:

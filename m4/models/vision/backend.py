@@ -1,10 +1,12 @@
 """What a library of vision encoders has to offer to be used here."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 from transformers import PreTrainedConfig
 
 from m4.schema import Settings
@@ -16,8 +18,16 @@ class ImageSettings(Settings):
     size: PositiveInt
     # squash: stretch to the square. shortest: scale the short edge and crop the centre. longest: scale the long edge
     # and pad with black. pad: pad to a square with the mean colour and then scale, as LLaVA does. tiles: scale the long
-    # edge to longest_edge and, if split, stretch to whole tiles, as Idefics3 does.
-    resize: Literal["squash", "shortest", "longest", "pad", "tiles"] = "squash"
+    # edge to longest_edge and, if split, stretch to whole tiles, as Idefics3 does. native: keep the shape.
+    resize: Literal["squash", "shortest", "longest", "pad", "tiles", "native"] = "squash"
+    # With native, a token stands for a square of `merge` patches a side, each of `patch` pixels.
+    patch: PositiveInt = 16
+    merge: PositiveInt = 1
+    max_tokens: PositiveInt = 256
+    video_fps: PositiveFloat = 1.0
+    max_frames: PositiveInt = 16
+    # With tiles, what a frame's long edge is scaled to before it is stretched. Default: size.
+    frame_edge: PositiveInt | None = None
     longest_edge: PositiveInt | None = None
     split: bool = True
     # The picture is scaled to size / crop_fraction before the centre is cropped.
@@ -52,9 +62,19 @@ class Backend(Protocol):
     def encode(self, encoder: nn.Module, pixels: Tensor) -> Tensor:
         """(pictures, 3, size, size) to (pictures, tokens, width), by calling the module: ZeRO-3 hooks the call."""
 
+    def free_the_shape(self, encoder: nn.Module) -> None:
+        """Let it take any rows and columns of patches, if the library does not do that by itself."""
+
 
 def as_tokens(features: Tensor, *, channels_last: bool = False) -> Tensor:
     """Flatten a feature map to (pictures, tokens, width); tokens pass through."""
     if features.ndim == 3:
         return features
     return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)
+
+
+def resized_positions(table: Tensor, rows: int, columns: int, mode: str) -> Tensor:
+    """A square of position embeddings, (patches, width), for another grid."""
+    side = math.isqrt(len(table))
+    square = table.T.reshape(1, -1, side, side).float()
+    return as_tokens(interpolate(square, (rows, columns), mode=mode, antialias=True))[0].to(table.dtype)

@@ -8,8 +8,8 @@ from transformers import PreTrainedConfig
 
 from m4.errors import UsageError
 
-# Both choices are kept in the encoder's config, from which it is built and run.
-LAYER, SKIPPED = "vloom_feature_layer", "vloom_skipped_tokens"
+# These choices are kept in the encoder's config, from which it is built and run.
+LAYER, SKIPPED, NATIVE = "vloom_feature_layer", "vloom_skipped_tokens", "vloom_native"
 # What the libraries call the norm that follows the last layer.
 _FINAL_NORMS = ("post_layernorm", "layernorm", "norm", "ln_post")
 

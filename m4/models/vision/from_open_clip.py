@@ -14,7 +14,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from m4.errors import Outage, UsageError, first_line, suggestion
 from m4.models.loading.sources import Source
-from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
+from m4.models.vision import from_timm
+from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens, resized_positions
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +93,20 @@ def load(request: EncoderRequest) -> nn.Module:
 
 def encode(encoder: nn.Module, pixels: Tensor) -> Tensor:
     return encoder(pixels)
+
+
+def free_the_shape(encoder: Any) -> None:
+    if hasattr(encoder, "trunk"):
+        from_timm.free_the_shape(encoder.trunk)
+    elif hasattr(encoder, "class_embedding"):
+        encoder._embeds = partial(_embedded, encoder)
+
+
+def _embedded(tower: Any, pixels: Tensor) -> Tensor:
+    patches, table = tower.conv1(pixels), tower.positional_embedding
+    placed = as_tokens(patches) + resized_positions(table[1:], patches.shape[2], patches.shape[3], "bicubic")
+    first = (tower.class_embedding + table[0]).expand(len(pixels), 1, -1)
+    return tower.ln_pre(torch.cat([first, placed], dim=1).to(patches.dtype))
 
 
 def _warn_of_published_settings(

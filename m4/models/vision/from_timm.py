@@ -69,6 +69,15 @@ def encode(encoder: nn.Module, pixels: Tensor) -> Tensor:
     return as_tokens(encoder(pixels), channels_last=getattr(encoder, "output_fmt", None) == "NHWC")
 
 
+def free_the_shape(encoder: Any) -> None:
+    """What `dynamic_img_size=True` would have set. Rotary positions must have been built with it."""
+    if getattr(encoder, "dynamic_img_size", True) is False and getattr(encoder, "rope", None) is None:
+        from timm.layers import Format
+
+        encoder.dynamic_img_size = True
+        vars(encoder.patch_embed).update(strict_img_size=False, flatten=False, output_fmt=Format.NHWC)
+
+
 def _location(name: str) -> str | None:
     """The folder or hub id in a name, if it is not one of timm's own."""
     bare = name.removeprefix("local-dir:").removeprefix("hf-hub:").removeprefix("hf_hub:")

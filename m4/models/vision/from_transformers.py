@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from m4.compat.transformers import no_init_weights
 from m4.errors import UsageError
 from m4.models.loading.sources import Source, changed_config, described_config, located
 from m4.models.loading.weights import WeightFiles, load_weights
-from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
+from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens, resized_positions
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +25,28 @@ logger = logging.getLogger(__name__)
 def describe(request: EncoderRequest) -> tuple[PreTrainedConfig, ImageSettings]:
     if not request.name:
         config = described_config(request.params, "vision_model")
-        return config, ImageSettings(size=request.image_size or config.image_size)
+        return config, _for_naflex(config, ImageSettings(size=request.image_size or _own_size(config)))
     source, changes = located(request.name, request.params, request.hub_options)
     whole = _whole_config(source)
     config = changed_config(getattr(whole, "vision_config", whole), changes, "vision_model_params")
     if type(config) not in MODEL_MAPPING or "pixel_values" not in _forward_arguments(MODEL_MAPPING[type(config)]):
         raise UsageError(f"{request.name!r} is a {config.model_type} model, not a vision encoder.")
-    settings = _image_settings(_image_processor(source, whole), getattr(config, "image_size", 224))
-    return config, settings.model_copy(update={"size": request.image_size or settings.size})
+    settings = _image_settings(_image_processor(source, whole), _own_size(config))
+    return config, _for_naflex(config, settings.model_copy(update={"size": request.image_size or settings.size}))
+
+
+def _own_size(config: PreTrainedConfig) -> int:
+    return (
+        math.isqrt(config.num_patches) * config.patch_size if _is_naflex(config) else getattr(config, "image_size", 224)
+    )
+
+
+def _is_naflex(config: PreTrainedConfig) -> bool:
+    return config.model_type == "siglip2_vision_model"
+
+
+def _for_naflex(config: PreTrainedConfig, settings: ImageSettings) -> ImageSettings:
+    return settings.model_copy(update={"resize": "native", "interpolation": "bilinear"} if _is_naflex(config) else {})
 
 
 def build(config: PreTrainedConfig) -> nn.Module:
@@ -51,10 +67,32 @@ def load(request: EncoderRequest) -> nn.Module:
 
 
 def encode(encoder: Any, pixels: Tensor) -> Tensor:
-    resized = pixels.shape[-1] != getattr(encoder.config, "image_size", None)
+    if "spatial_shapes" in _forward_arguments(type(encoder)):
+        return _encode_patches(encoder, pixels)
+    resized = set(pixels.shape[-2:]) != {getattr(encoder.config, "image_size", None)}
     interpolates = resized and "interpolate_pos_encoding" in _forward_arguments(type(encoder))
     options = {"interpolate_pos_encoding": True} if interpolates else {}
     return as_tokens(encoder(pixel_values=pixels, **options).last_hidden_state)
+
+
+def free_the_shape(encoder: Any) -> None:
+    """SigLIP's table is resized as its successor NaFlex does, so that a model can go out as one."""
+    if encoder.config.model_type == "siglip_vision_model":
+        embeddings = getattr(encoder, "vision_model", encoder).embeddings
+        embeddings.interpolate_pos_encoding = partial(_positions, embeddings)
+
+
+def _positions(embeddings: Any, _: Tensor, height: int, width: int) -> Tensor:
+    table, patch = embeddings.position_embedding(embeddings.position_ids)[0], embeddings.patch_size
+    return resized_positions(table, height // patch, width // patch, "bilinear")[None]
+
+
+def _encode_patches(encoder: Any, pixels: Tensor) -> Tensor:
+    """NaFlex takes each patch as a row of values. Its shapes stay on the host, where it loops over them."""
+    patch = encoder.config.patch_size
+    patches = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 4, 5, 1)
+    shapes = torch.tensor([patches.shape[1:3]] * len(pixels), device="cpu")
+    return encoder(patches.flatten(3).flatten(1, 2), None, shapes).last_hidden_state
 
 
 def _whole_config(source: Source) -> PreTrainedConfig:
