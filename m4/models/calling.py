@@ -51,6 +51,11 @@ def call(model: Any, inputs: dict[str, Any], wrapped: nn.Module | None = None) -
     inputs = {"position_ids": positions, "pixel_values": None, "use_cache": False} | inputs
     if inputs["pixel_values"] is not None:
         inputs["pixel_values"] = inputs["pixel_values"].to(model.config.dtype)
+    for name, what in (("image_grids", "image_fit: native"), ("frame_times", "a video under cross-attention")):
+        if name in inputs and not takes(model, name):
+            raise UsageError(
+                f"model.architecture: the forward of {type(model).__name__} has no argument {name}, which {what} needs."
+            )
     # In a hook, because engines rebuild an output and would lose what was added to it.
     with model.register_forward_hook(lambda _, __, output: _as_dict(output, "labels" in inputs), prepend=True):
         return (wrapped or model)(**{name: value for name, value in inputs.items() if takes(model, name)})

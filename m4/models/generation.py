@@ -70,6 +70,7 @@ class PictureGenerationMixin(GenerationMixin):
         if input_ids is None:
             raise UsageError("generate needs input_ids. Make them with VLOOMProcessor.")
         drop_implied_masks(kwargs)
+        shapes = kwargs.pop("image_grids", None), kwargs.pop("frame_times", None)
         if (cache := kwargs.pop("past_key_values", kwargs.pop("cache", None))) is not None:
             kwargs[CACHE] = cache
         ids, mask = input_ids.cpu(), kwargs.get("attention_mask")
@@ -86,7 +87,7 @@ class PictureGenerationMixin(GenerationMixin):
         earlier = 0 if mask is None else mask.shape[1] - ids.shape[1]
         with without_planned_attention():
             pictures, index = self.place_pictures(
-                ids, pixel_values, real, torch.zeros_like(real), cache if earlier else None
+                ids, pixel_values, real, torch.zeros_like(real), cache if earlier else None, *shapes
             )
             # Beam search repeats the rows of the index; the pictures that it points to are shared.
             index = F.pad(index, (earlier, 0), value=NO_PICTURE)

@@ -10,6 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from m4.errors import UsageError
 from m4.models.calling import call
+from m4.models.views import Views
 
 
 @torch.no_grad()
@@ -20,6 +21,8 @@ def generate_by_rereading(
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     pixel_values: Tensor | None = None,
+    image_grids: Any = None,
+    frame_times: Any = None,
     **options: Any,
 ) -> Any:
     """Prompts go one at a time and without padding, which asks the least of the model."""
@@ -29,11 +32,11 @@ def generate_by_rereading(
     if len(ids) > 1 and options.get("return_dict_in_generate"):
         raise UsageError(f"{type(model).__name__} can use return_dict_in_generate for one prompt only.")
     real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-    counts = (((ids == model.config.image_token_id) & real).sum(1) // model.config.image_seq_len).tolist()
-    pictures = [None] * len(ids) if pixel_values is None else pixel_values.to(ids.device).split(counts)
+    views = Views(model.config, None if pixel_values is None else pixel_values.to(ids.device), image_grids, frame_times)
+    pictures = views.by_row(((ids == model.config.image_token_id) & real).sum(1).tolist())
     outputs = []
     for row, kept, own in zip(ids, real, pictures, strict=True):
-        reader = _Rereader(model, own if own is not None and len(own) else None)
+        reader = _Rereader(model, own)
         output = reader.generate(
             row[kept][None], attention_mask=kept[kept][None].long(), **options | {"use_cache": False}
         )
@@ -47,7 +50,7 @@ def generate_by_rereading(
 class _Rereader(PreTrainedModel, GenerationMixin):
     """One prompt's pictures and the model, in the form that transformers' loop takes."""
 
-    def __init__(self, model: Any, pictures: Tensor | None) -> None:
+    def __init__(self, model: Any, pictures: dict[str, Any]) -> None:
         super().__init__(PreTrainedConfig(vocab_size=model.config.num_tokens))
         self.inner, self.pictures, self.generation_config = model, pictures, model.generation_config
 
@@ -56,7 +59,7 @@ class _Rereader(PreTrainedModel, GenerationMixin):
         inputs = {
             "input_ids": input_ids,
             "attention_mask": torch.ones_like(input_ids),
-            "pixel_values": None if self.pictures is None else self.pictures.repeat(len(input_ids), 1, 1, 1),
+            **{name: _repeated(values, len(input_ids)) for name, values in self.pictures.items()},
             "logits_to_keep": 1,
         }
         logits = call(self.inner, inputs).get("logits")
@@ -66,3 +69,7 @@ class _Rereader(PreTrainedModel, GenerationMixin):
         # It would stand for a picture that is not there.
         logits[..., config.image_token_id] = -torch.inf
         return CausalLMOutputWithPast(logits=logits)
+
+
+def _repeated(values: Any, beams: int) -> Any:
+    return torch.cat([values] * beams) if isinstance(values, Tensor) else values * beams

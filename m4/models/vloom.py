@@ -13,7 +13,6 @@ from transformers import AutoModelForImageTextToText, Cache
 from transformers.utils import can_return_tuple
 
 from m4.compat.transformers import CACHE, CausalOutput
-from m4.distributed import ranks, zero
 from m4.distributed.devices import send
 from m4.errors import UsageError
 from m4.models import vision
@@ -24,7 +23,6 @@ from m4.models.config import VLOOMConfig
 from m4.models.fusion import FUSIONS
 from m4.models.fusion.base import Pictures
 from m4.models.fusion.connector import Connector
-from m4.models.fusion.own_connector import checked_tokens
 from m4.models.generation import PictureGenerationMixin
 from m4.models.language.attention import kept_apart, takes_boundaries
 from m4.models.language.building import build_language_model
@@ -33,9 +31,10 @@ from m4.models.layout import Layout, lay_out
 from m4.models.loading import rehearsal
 from m4.models.loading.resolve import resolve
 from m4.models.loss import Targets, language_loss
-from m4.models.parts import is_own, trains
 from m4.models.rereading import generate_by_rereading
-from m4.models.stock_inputs import drop_implied_masks, without_padding_pictures
+from m4.models.seeing import PictureEncodingMixin
+from m4.models.stock_inputs import drop_implied_masks
+from m4.models.views import Views
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +46,8 @@ class VLOOMOutput(CausalOutput):
     token_losses: Tensor | None = None
 
 
-class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
-    input_modalities: ClassVar = ("image", "text")
+class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGenerationMixin):
+    input_modalities: ClassVar = ("image", "video", "text")
     accepts_loss_kwargs = True
     _passes_pictures_on = True
     _no_split_modules: ClassVar = ["GatedCrossAttention", "Connector", "DecoupledEmbedding", "DecoupledLinear"]
@@ -92,22 +91,6 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
     def traits(self) -> LanguageTraits:
         return measure_traits(self.language_model)
 
-    def encode_images(self, pixel_values: Tensor) -> Tensor:
-        """(pictures, 3, size, size) to the (pictures, tokens, width) that the language model meets."""
-        return self.connector(self.encoder_features(pixel_values))
-
-    def measure_connector(self) -> None:
-        """Find out by running it how many tokens a subclass, or a connector that was put in, makes of a picture."""
-        size = self.config.image_settings["size"]
-        if is_own(type(self)) or not (isinstance(self.connector, Connector) or self.config.connector):
-            if not isinstance(self.connector, Connector):
-                zero.gather_with_children(self.connector)
-                zero.declare_children(self.connector)
-            with probing(self):
-                features = self.encode_images(torch.zeros(2, 3, size, size, device=self.device))
-            count = checked_tokens(features, 2, self._picture_width, f"model.architecture: {type(self).__name__}")
-            self.config.image_seq_len = count if self.config.fusion == "inline" else 1
-
     @can_return_tuple
     def forward(
         self,
@@ -128,6 +111,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         layout: Layout | None = None,
         past_key_values: Cache | None = None,
         return_logits: bool | None = None,
+        image_grids: Any = None,
+        frame_times: Any = None,
         **kwargs: Any,
     ) -> VLOOMOutput:
         """`pixel_values` are the batch's pictures in the order of their `<image>` tokens, without padding.
@@ -136,7 +121,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
         `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the encoder's
         outputs, may stand in for `pixel_values`. `layout` is the collator's, and is worked out here if it is not
         given. `pictures` and `picture_index` are `generate`'s. With labels there are logits only if `return_logits`
-        says so, or by default in evaluation without gradients.
+        says so, or by default in evaluation without gradients. `image_grids` and `frame_times` are the processor's.
         """
         cache = past_key_values if cache is None else cache
         drop_implied_masks(kwargs)
@@ -147,7 +132,9 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             layout = self._lay_out(input_ids, attention_mask, position_ids, labels, cache, picture_index)
         if picture_index is None:
             pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
-            pictures = self._encode(pixel_values, vision_features, layout.image_tokens, cache)
+            given = pixel_values if vision_features is None else vision_features
+            views = Views(self.config, given, image_grids, frame_times, are_features=vision_features is not None)
+            pictures = self._encode(views, layout.image_tokens, cache)
 
         inputs = self.fusion.join(self.language_model, input_ids, pictures, layout.places)
         if labels is not None and use_cache is None:
@@ -161,9 +148,15 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
                 output = self.language_model(**inputs | keywords, logits_to_keep=kept)
                 result = {"logits": output.logits}
             else:
-                assert layout.learned is not None
+                assert layout.learned is not None and layout.predicting is not None
                 targets = Targets(
-                    labels, layout.learned, loss_weights, num_items_in_batch, self.config.num_tokens, z_loss
+                    labels,
+                    layout.learned,
+                    layout.predicting,
+                    loss_weights,
+                    num_items_in_batch,
+                    self.config.num_tokens,
+                    z_loss,
                 )
                 output, result = language_loss(
                     self.language_model,
@@ -177,21 +170,6 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
                 result["logits"][..., self.config.num_tokens :] = torch.finfo(output.logits.dtype).min
         self.fusion.finish(inputs, layout.places, output.get(CACHE))
         return VLOOMOutput(**result, **{name: output.get(name) for name in (CACHE, "hidden_states", "attentions")})
-
-    def place_pictures(
-        self,
-        input_ids: Tensor,
-        pixel_values: Tensor | None,
-        real: Tensor,
-        starts: Tensor,
-        cache: Cache | None = None,
-        vision_features: Tensor | None = None,
-    ) -> tuple[Pictures | None, Tensor]:
-        """Encode the pictures, and say for each token which picture it sees, or which vector replaces it."""
-        ids, real = input_ids.cpu(), real.cpu()
-        image_tokens = int(((ids == self.config.image_token_id) & real).sum())
-        pictures = self._encode(self._unpadded(pixel_values, ids, real), vision_features, image_tokens, cache)
-        return pictures, self.fusion.index(ids, real, starts.cpu(), cache)
 
     def hides_picture(self, input_ids: Tensor) -> Tensor:
         """Tokens after which the latest picture is out of sight."""
@@ -211,44 +189,6 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureGenerationMixin):
             return send(Layout(self.fusion.places(picture_index.cpu()), position_ids=position_ids), input_ids.device)
         found = lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache, picture_index)
         return send(found, input_ids.device)
-
-    def _unpadded(self, pixel_values: Tensor | None, input_ids: Tensor, real: Tensor | None) -> Tensor | None:
-        if pixel_values is None or pixel_values.ndim != 5:
-            return pixel_values
-        is_image = (input_ids == self.config.image_token_id) & real
-        return without_padding_pictures(pixel_values, is_image, self.config.image_seq_len)
-
-    def _encode(
-        self, pixel_values: Tensor | None, vision_features: Tensor | None, image_tokens: int, cache: Cache | None
-    ) -> Pictures | None:
-        count = next((len(given) for given in (vision_features, pixel_values) if given is not None), 0)
-        each = self.config.image_seq_len
-        if image_tokens != count * each:
-            raise UsageError(
-                f"The input has {image_tokens} <image> tokens for {count} pictures of {each} tokens each. "
-                "Make it with this model's VLOOMProcessor, pass its pixel_values, and do not truncate it."
-            )
-        pictures = None
-        if count and vision_features is not None:
-            pictures = Pictures(self.connector(vision_features))
-        elif count and pixel_values is not None:
-            pictures = Pictures(self.encode_images(pixel_values))
-        elif self._needs_a_picture():
-            # No token sees this one.
-            size = self.config.image_settings["size"]
-            pictures = Pictures(self.encode_images(torch.zeros(1, 3, size, size, device=self.device)))
-        if pictures and self.config.fusion == "inline" and pictures.features.shape[1] != each:
-            raise UsageError(
-                f"The connector makes {pictures.features.shape[1]} tokens of a picture, not {each}. After changing it, "
-                "make the processor again with VLOOMProcessor.for_model."
-            )
-        return self.fusion.with_earlier(pictures, cache)
-
-    def _needs_a_picture(self) -> bool:
-        """Ranks must make the same calls and get the same gradients, and a loss must reach something that trains."""
-        if zero.has_shards(self.vision_model):
-            return True
-        return self.training and (ranks.world_size() > 1 or not trains(self.language_model))
 
     def _attention(
         self, layout: Layout, inputs: dict[str, Any], for_loss: bool

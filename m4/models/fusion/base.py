@@ -17,9 +17,10 @@ NO_PICTURE = -1
 
 @dataclass
 class Pictures:
-    """Encoded pictures, (pictures, tokens, width). Without gradients, each block's keys and values stay with them."""
+    """Encoded pictures end to end, (vectors, width). Without gradients, each block's keys and values stay here."""
 
     features: Tensor
+    lengths: tuple[int, ...]
     keys_values: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __deepcopy__(self, _: Any) -> "Pictures":
@@ -43,10 +44,10 @@ class Fusion(ABC):
         real = torch.ones_like(ids, dtype=torch.bool)
         with torch.device("cpu"):
             places = send(self.places(self.index(ids, real, ~real, None)), device)
-        features = torch.linspace(-1, 1, picture_width, device=device).to(language_model.dtype).view(1, 1, -1)
+        features = torch.linspace(-1, 1, picture_width, device=device).to(language_model.dtype).view(1, -1)
         advice = " Use fusion='inline'." if self.config.fusion != "inline" else ""
         with refusing(language_model, f"cannot take pictures with fusion: {self.config.fusion}", advice):
-            inputs = self.join(language_model, ids.to(device), Pictures(features), places)
+            inputs = self.join(language_model, ids.to(device), Pictures(features, (1,)), places)
             language_model(**inputs, use_cache=False)
         self.finish(inputs, places, None)
 

@@ -92,7 +92,7 @@ class GatedCrossAttention(GradientCheckpointingLayer):
         view = kwargs.pop(KEYWORD, None)
         if view is not None:
             view.blocks_run += 1
-            features = view.pictures and view.pictures.features.flatten(0, 1)
+            features = view.pictures and view.pictures.features
             if features is not None and self.training:
                 # Compiled code would look through a view, and be compiled again for a single picture.
                 features = features.clone()

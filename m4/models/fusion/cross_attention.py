@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from m4.distributed.devices import send
 from m4.errors import UsageError
 from m4.models.attention.reach import Boundaries, Reach
 from m4.models.fusion.base import NO_PICTURE, Fusion, Pictures, numbered
@@ -25,9 +26,20 @@ class Runs:
     sees: Tensor
     # The picture that each row's last token sees.
     last: list[int]
+    # `pictures`, on the host.
+    seen: list[int]
 
-    def sight(self, size: int) -> Sight:
-        """Of pictures that have `size` vectors each."""
+    def sight(self, sizes: tuple[int, ...]) -> Sight:
+        """Of pictures that have so many vectors each."""
+        if len(set(sizes)) > 1:
+            each = torch.arange(sum(sizes), device="cpu").split(sizes)
+            found: dict[str, Any] = {
+                "keys": Boundaries.of(sizes[n] for n in self.seen),
+                "vectors": torch.cat([each[n] for n in self.seen]),
+            }
+            found = send(found, self.pictures.device)
+            return Sight(Reach(self.boundaries, found["keys"]), found["vectors"], self.sees)
+        size = sizes[0]
         count, device = len(self.pictures), self.pictures.device
         offsets = torch.arange(0, (count + 1) * size, size, dtype=torch.int32, device=device)
         vectors = self.pictures.repeat_interleave(size) * size + torch.arange(count * size, device=device) % size
@@ -57,7 +69,7 @@ class CrossAttentionFusion(Fusion):
                 f"The cache was filled with {len(last_seen)} rows and cannot be continued with {len(input_ids)}."
             )
         before = input_ids.new_tensor(last_seen).repeat_interleave(len(input_ids) // len(last_seen))
-        return latest_picture(is_image, forgets, before, len(earlier.features))
+        return latest_picture(is_image, forgets, before, len(earlier.lengths))
 
     def continued(self, index: Tensor, input_ids: Tensor, columns: Tensor) -> Tensor:
         length = index.shape[1]
@@ -71,18 +83,24 @@ class CrossAttentionFusion(Fusion):
         flat = index.flatten()
         last_seeing = torch.where(flat != NO_PICTURE, torch.arange(len(flat), device="cpu"), 0).cummax(0).values
         pictures, lengths = flat[last_seeing].clamp(min=0).unique_consecutive(return_counts=True)
-        return Runs(Boundaries.of(lengths.tolist()), pictures, (index != NO_PICTURE)[..., None], index[:, -1].tolist())
+        return Runs(
+            Boundaries.of(lengths.tolist()),
+            pictures,
+            (index != NO_PICTURE)[..., None],
+            index[:, -1].tolist(),
+            pictures.tolist(),
+        )
 
     def with_earlier(self, pictures: Pictures | None, cache: Cache | None) -> Pictures | None:
         earlier, _ = _recalled(cache)
-        return (
-            Pictures(torch.cat([earlier.features, pictures.features])) if earlier and pictures else earlier or pictures
-        )
+        if earlier and pictures:
+            return Pictures(torch.cat([earlier.features, pictures.features]), earlier.lengths + pictures.lengths)
+        return earlier or pictures
 
     def join(
         self, language_model: PreTrainedModel, input_ids: Tensor, pictures: Pictures | None, places: Runs
     ) -> dict[str, Any]:
-        view = View(pictures, places.sight(pictures.features.shape[1])) if pictures else View()
+        view = View(pictures, places.sight(pictures.lengths)) if pictures else View()
         return {"input_ids": input_ids, KEYWORD: view}
 
     def finish(self, inputs: dict[str, Any], places: Runs, cache: Cache | None) -> None:

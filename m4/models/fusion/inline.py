@@ -36,9 +36,7 @@ class InlineFusion(Fusion):
         inputs = embedded(language_model, input_ids)
         embeddings = inputs["inputs_embeds"]
         if pictures:
-            vectors = (
-                pictures.features.flatten(0, 1).to(embeddings).index_select(0, places.vectors.to(embeddings.device))
-            )
+            vectors = pictures.features.to(embeddings).index_select(0, places.vectors.to(embeddings.device))
             embeddings = (
                 embeddings.flatten(0, 1).index_copy(0, places.tokens.to(embeddings.device), vectors).view_as(embeddings)
             )

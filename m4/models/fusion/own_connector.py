@@ -33,7 +33,7 @@ def build_own_connector(config: VLOOMConfig, out_features: int) -> nn.Module:
     return connector
 
 
-def count_tokens(config: VLOOMConfig) -> int:
+def count_tokens(config: VLOOMConfig, grid: tuple[int, int] | None = None) -> int:
     """How many the connector makes of a picture. One of the wrong kind or shape is refused."""
     assert config.vision_tokens and config.vision_width and config.vision_grid
     width = getattr(config.text_config, "word_embed_proj_dim", config.text_config.hidden_size)
@@ -41,10 +41,31 @@ def count_tokens(config: VLOOMConfig) -> int:
     with zero.unsharded(), torch.device("cpu"), local_torch_dtype(torch.float32), torch.random.fork_rng(devices=[]):
         with blamed(KEY, f"{name}({config.vision_width}, {width}, **connector_params) failed"):
             connector = construct().eval()
-        features = torch.randn(3, config.vision_tokens, config.vision_width)
+        features = torch.randn(3, grid[0] * grid[1] if grid else config.vision_tokens, config.vision_width)
         with torch.no_grad(), blamed(KEY, f"{name} failed on features of shape {tuple(features.shape)}"):
-            output = connector(features)
+            output = connected(connector, features, grid)
     return checked_tokens(output, len(features), width, f"{KEY}: {name}")
+
+
+def merge_factor(config: VLOOMConfig) -> tuple[int, int | None]:
+    """For pictures of any shape: the side of the squares of patches that become one token, or else the fixed count."""
+    counts = [count_tokens(config, grid) for grid in ((12, 12), (12, 24), (24, 12))]
+    if len(set(counts)) == 1:
+        return 1, counts[0]
+    for factor in (1, 2, 3, 4, 6):
+        if [count * factor**2 for count in counts] == [144, 288, 288]:
+            return factor, None
+    raise UsageError(
+        f"{KEY}: with image_fit: native it must give a fixed number of tokens, or one for each square of patches. "
+        f"It gives {counts} for 144, 288 and 288 patches."
+    )
+
+
+def connected(connector: nn.Module, features: Tensor, grid: tuple[int, int] | None) -> Tensor:
+    """Run any connector. `grid` is that of pictures at their own shape, of which it gets the patches alone."""
+    if grid is None:
+        return connector(features)
+    return connector(features[:, -grid[0] * grid[1] :], **{"grid": grid} if _names_grid(connector.forward) else {})
 
 
 def checked_tokens(output: Any, pictures: int, width: int, who: str) -> int:
@@ -59,13 +80,15 @@ def _constructor(config: VLOOMConfig, out_features: int) -> Callable[[], nn.Modu
     if not isinstance(config.connector, Code):
         raise UsageError(f"This config names the connector {config.connector}, which needs trust_remote_code=True.")
     kind = config.connector.load(KEY, nn.Module)
-    grid = config.vision_grid, config.vision_grid
+    grid = None if config.is_native else (config.vision_grid, config.vision_grid)
     return partial(_construct, kind, config.vision_width, out_features, config.connector_params, grid)
 
 
 def _construct(kind: Any, in_features: Any, out_features: int, params: dict[str, Any], grid: Any) -> nn.Module:
+    if grid is None and _names_grid(kind.__init__):
+        raise UsageError(f"{KEY}: with image_fit: native, each image has a grid of its own. Take `grid` in forward.")
     connector = kind(in_features, out_features, **({"grid": grid} if _names_grid(kind.__init__) else {}) | params)
-    if _names_grid(kind.__init__) or _names_grid(kind.forward):
+    if grid and (_names_grid(kind.__init__) or _names_grid(kind.forward)):
         connector.register_forward_pre_hook(partial(_on_grid, grid), with_kwargs=True)
     return connector
 
