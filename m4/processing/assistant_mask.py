@@ -21,9 +21,9 @@ def assistant_mask(
     markup: PictureMarkup,
     conversation: list[dict[str, Any]],
     ids: list[int],
-    text: str,
+    grids: Iterator[tuple[int, int]],
 ) -> list[int]:
-    """`ids` have no padding, and `text` is what they decode to."""
+    """`ids` have no padding."""
     messages = [message | {"content": _entries(message.get("content"))} for message in conversation]
     learned = [
         number
@@ -32,7 +32,6 @@ def assistant_mask(
         and (message.get("tool_calls") or any(entry.get("text", "").strip() for entry in message["content"]))
     ]
     spans: list[Span] = []
-    grids = _grids(text)
     for span in rendered_spans(render, tokenizer, messages, learned):
         if span is None:
             follows_picture = markup.shares_boundary and spans and spans[-1].text.endswith(IMAGE + BOUNDARY)
@@ -51,12 +50,14 @@ def assistant_mask(
 
 def _entries(content: Any) -> list[dict[str, Any]]:
     listed = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+    if any(entry["type"] == "video" for entry in listed):
+        raise UsageError("return_assistant_tokens_mask cannot be used with a video.")
     return [
         new for old in listed for new in (content_of(old["text"]) if old["type"] == "text" else [{"type": "image"}])
     ]
 
 
-def _grids(text: str) -> Iterator[tuple[int, int]]:
+def tile_grids(text: str) -> Iterator[tuple[int, int]]:
     """The rows and columns of each picture's tiles."""
     last = 0, 0
     for view in _VIEWS.finditer(text):

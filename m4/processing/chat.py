@@ -14,6 +14,8 @@ from m4.models.language.tokens import IMAGE
 from m4.processing.answers import BEGIN, END, THINKING, Message, marked, shared_start
 from m4.processing.spans import Span, SpanTokenizer
 
+CLIP = Span(IMAGE, markup=True)
+
 # Put before a language model's template, it turns lists of text and pictures into the strings that it expects.
 _FLATTEN = (
     "{%- set flat = namespace(messages=[], text='') -%}"
@@ -23,7 +25,7 @@ _FLATTEN = (
     "{%- else -%}"
     "{%- set flat.text = '' -%}"
     "{%- for part in message['content'] -%}"
-    "{%- set flat.text = flat.text + ('<image>' if part['type'] == 'image' else part['text']) -%}"
+    "{%- set flat.text = flat.text + {'image': '<image>', 'video': '<video>'}.get(part['type'], part['text']) -%}"
     "{%- endfor -%}"
     "{%- set flat.messages = flat.messages + [dict(message, content=flat.text)] -%}"
     "{%- endif -%}"
@@ -84,7 +86,8 @@ class Opening:
 def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[Opening | Span | None]) -> list[Span | None]:
     """A chat as its template writes it, with the answers and their stop tokens learned.
 
-    Among `parts` and in the result, None is a picture. An empty last turn of the assistant asks for an answer.
+    Among `parts` and in the result, None is a picture. Among `parts`, CLIP is a video. An empty last turn of the
+    assistant asks for an answer.
     """
 
     def literal(value: Any) -> Any:
@@ -100,8 +103,9 @@ def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[Opening
         if isinstance(part, Opening):
             messages.append({"role": part.role, "content": [], **literal(part.extras)})
             tools += literal(part.tools)
-        elif part is None:
-            messages[-1]["content"].append({"type": "image"})
+        elif part is None or part is CLIP:
+            # Templates write a video as they do text, and not all of them know one.
+            messages[-1]["content"].append({"type": "text", "text": IMAGE} if part else {"type": "image"})
         else:
             text = literal(part.text)
             # A tokenizer may have tokens of its own for these.
@@ -128,7 +132,7 @@ def rendered_spans(
     except (TemplateError, TypeError) as error:
         raise UsageError(f"The chat template refuses it: {first_line(error)}") from error
     *answered, rest = rendered.split(END)
-    pictures = sum(entry["type"] == "image" for message in messages for entry in message["content"])
+    pictures = sum(entry.get("text", IMAGE) == IMAGE for message in messages for entry in message["content"])
     if len(answered) != len(answers) or rendered.count(IMAGE) != pictures:
         raise UsageError("The chat template drops or repeats one of its answers or pictures.")
 

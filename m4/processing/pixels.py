@@ -26,21 +26,53 @@ class ImageProcessor:
 
     def __call__(self, images: ImageInput | Sequence[ImageInput], return_tensors: Any = "pt") -> BatchFeature:
         listed: Any = images if isinstance(images, list | tuple) else [images]
-        pixels = torch.cat([self.fit(load_image(image)) for image in listed])
-        return BatchFeature({"pixel_values": self.normalize(pixels)}, tensor_type=return_tensors)
+        views = [view for image in listed for view in self.fit(load_image(image))]
+        return BatchFeature(self.inputs(views), tensor_type=return_tensors)
+
+    @property
+    def is_native(self) -> bool:
+        return self.settings.resize == "native"
 
     @property
     def smallest_edge(self) -> int | None:
-        """Below this a picture would have to be enlarged. None for tiles, whose number follows from the true size."""
-        return None if self.settings.resize == "tiles" else math.ceil(self.settings.size / self.settings.crop_fraction)
+        """Below this a picture would have to be enlarged. None where its tokens follow from its true size."""
+        if self.settings.resize in ("tiles", "native"):
+            return None
+        return math.ceil(self.settings.size / self.settings.crop_fraction)
 
     def grid(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The rows and columns of tiles for a picture of this width and height; (0, 0) if it stays whole."""
-        return tiles.grid(size, self.settings) if self.settings.resize == "tiles" else (0, 0)
+        """The rows and columns of tiles or of tokens, for a picture of this width and height; (0, 0) for a square."""
+        if not self.is_native:
+            return tiles.grid(size, self.settings) if self.settings.resize == "tiles" else (0, 0)
+        cell, most = self.settings.patch * self.settings.merge, self.settings.max_tokens
+        columns, rows = (max(1, round(length / cell)) for length in size)
+        if rows * columns > most:
+            cell_now = math.sqrt(size[0] * size[1] / most)
+            columns, rows = (min(most, max(1, math.floor(length / cell_now))) for length in size)
+        return rows, columns
 
-    def fit(self, image: Image.Image) -> Tensor:
-        """An RGB picture as (views, 3, size, size) bytes: any tiles, then the whole."""
+    def inputs(self, views: Sequence[Tensor]) -> dict[str, Any]:
+        """The model's arguments, from (3, height, width) bytes. Pictures at their own shape go as their patches."""
+        if not self.is_native:
+            return {"pixel_values": self.normalize(torch.stack(list(views)))}
+        patch = self.settings.patch
+        cut = [view.unfold(1, patch, patch).unfold(2, patch, patch).movedim(0, 2) for view in views]
+        pixels = self.normalize(torch.cat([patches.flatten(0, 1) for patches in cut]))
+        return {"pixel_values": pixels, "image_grids": [tuple(patches.shape[:2]) for patches in cut]}
+
+    def fit_frames(self, frames: Sequence[Image.Image]) -> Tensor:
+        """A clip as (frames, 3, height, width) bytes. Frames are not tiled, and all get the first one's shape."""
+        whole = {"split": False, "longest_edge": self.settings.frame_edge or self.settings.size}
+        fitter = ImageProcessor(self.settings.model_copy(update=whole))
+        return torch.cat([fitter.fit(frame, frames[0].size) for frame in frames])
+
+    def fit(self, image: Image.Image, true_size: tuple[int, int] | None = None) -> Tensor:
+        """An RGB picture as (views, 3, height, width) bytes: any tiles, then the whole."""
         size = self.settings.size
+        if self.is_native:
+            rows, columns = self.grid(true_size or image.size)
+            cell = self.settings.patch * self.settings.merge
+            return self._resized(image, columns * cell, rows * cell)[None]
         if self.settings.resize != "tiles":
             return self._square(image)[None]
         rows, columns = self.grid(image.size)

@@ -21,11 +21,11 @@ from m4.models.loading.resolve import resolve
 from m4.models.loading.saved import stop_also_at
 from m4.models.loading.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
-from m4.processing.assistant_mask import assistant_mask
+from m4.processing.assistant_mask import assistant_mask, tile_grids
 from m4.processing.chat import multimodal_template
-from m4.processing.images import load_image
+from m4.processing.media import Media
 from m4.processing.pixels import ImageProcessor
-from m4.processing.prompts import PictureMarkup
+from m4.processing.prompts import VIDEO, PictureMarkup
 from m4.processing.spans import SpanTokenizer
 
 
@@ -41,6 +41,7 @@ class VLOOMProcessor(ProcessorMixin):
         chat_template: str | None = None,
         format_version: int = FORMAT_VERSION,
         image_boundaries: bool = True,
+        fusion: str | None = None,
     ) -> None:
         if format_version > FORMAT_VERSION:
             raise UsageError(f"This processor has format {format_version}, which is newer than this m4. Upgrade m4.")
@@ -49,6 +50,8 @@ class VLOOMProcessor(ProcessorMixin):
         self.image_seq_len = image_seq_len
         self.prepend_bos = prepend_bos
         self.image_boundaries = image_boundaries
+        # The first release's processors do not say.
+        self.fusion = fusion or ("cross_attention" if image_seq_len == 1 else "inline")
         self.format_version = FORMAT_VERSION
         self.image_token = tokens.IMAGE
         self.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
@@ -106,6 +109,7 @@ class VLOOMProcessor(ProcessorMixin):
             config.prepend_bos,
             template,
             image_boundaries=config.image_markup != "llava",
+            fusion=config.fusion,
         )
 
     @classmethod
@@ -143,12 +147,15 @@ class VLOOMProcessor(ProcessorMixin):
         render = partial(render, **kwargs | {"tokenize": False})
         tokenizer, masks = SpanTokenizer(self.tokenizer), []
         chats = [conversation] if isinstance(conversation[0], Mapping) else conversation
+        merge = self.image_processor.settings.merge
+        cells = ((int(rows) // merge, int(columns) // merge) for rows, columns in batch.get("image_grids", ()))
         for chat, row, real in zip(chats, batch["input_ids"], batch["attention_mask"], strict=True):
             mask, ids = (
                 torch.zeros(len(row), dtype=torch.long),
                 torch.as_tensor(row)[torch.as_tensor(real) > 0].tolist(),
             )
-            found = assistant_mask(render, tokenizer, self.markup, chat, ids, self.tokenizer.decode(ids))
+            grids = cells if "image_grids" in batch else tile_grids(self.tokenizer.decode(ids))
+            found = assistant_mask(render, tokenizer, self.markup, chat, ids, grids)
             mask[torch.as_tensor(real) > 0] = torch.tensor(found)
             masks.append(mask.tolist())
         like = batch["input_ids"]
@@ -162,7 +169,8 @@ class VLOOMProcessor(ProcessorMixin):
 
     @property
     def markup(self) -> PictureMarkup:
-        return PictureMarkup(self.image_seq_len, self.image_settings.get("resize") == "tiles", self.image_boundaries)
+        tiled = self.image_settings.get("resize") == "tiles"
+        return PictureMarkup(self.image_seq_len, tiled, self.image_boundaries, self.fusion == "cross_attention")
 
     @property
     def image_processor(self) -> ImageProcessor:
@@ -170,13 +178,15 @@ class VLOOMProcessor(ProcessorMixin):
 
     @property
     def model_input_names(self) -> list[str]:
-        return ["input_ids", "attention_mask", "pixel_values"]
+        return ["input_ids", "attention_mask", "pixel_values", *["image_grids"] * self.image_processor.is_native]
 
     def __call__(
         self,
         images: Any = None,
         text: str | Sequence[str] | None = None,
         *,
+        videos: Any = None,
+        video_metadata: Any = None,
         add_special_tokens: bool = True,
         padding_side: str = "left",
         do_image_splitting: bool | None = None,
@@ -185,45 +195,31 @@ class VLOOMProcessor(ProcessorMixin):
     ) -> BatchFeature:
         """Each `<image>` in `text` stands for one of `images`: a list for each prompt, or all in one list.
 
+        Each `<video>` stands for one of `videos`: a file, its bytes, or its frames.
         A prompt starts with BOS, if the tokenizer has one, and gets no EOS. Other keywords go to the tokenizer.
         """
         if text is None:
             raise UsageError(f"Pass text=, with {tokens.IMAGE} where each picture goes.")
         prompts = [text] if isinstance(text, str) else list(text)
-        if tokenizer_options.pop("videos", None) or tokenizer_options.pop("audio", None):
-            raise UsageError("These models take text and pictures, not video or audio.")
-        counts = [prompt.count(tokens.IMAGE) for prompt in prompts]
-        pictures, fitter = [load_image(image) for image in _in_prompt_order(images, counts)], self.image_processor
+        if tokenizer_options.pop("audio", None):
+            raise UsageError("These models take text, pictures and video, not audio.")
+        media = Media(self.image_processor, self.markup)
         if do_image_splitting is not None:
-            fitter.settings.split = do_image_splitting
-        grids = (fitter.grid(picture.size) for picture in pictures)
-        start = self.start if add_special_tokens else ""
-        expanded = [start + self.markup.expand(prompt.removeprefix(start), grids) for prompt in prompts]
+            media.fitter.settings.split = do_image_splitting
+        media.gather(prompts, images, videos, video_metadata)
+        if len(media.written) > sum(prompt.count(tokens.IMAGE) for prompt in prompts):
+            prompts = [prompt.replace(VIDEO, tokens.IMAGE) for prompt in prompts]
+        start, written = self.start if add_special_tokens else "", iter(media.written)
+        expanded = [start + self.markup.expand(prompt.removeprefix(start), written) for prompt in prompts]
         options = {"return_token_type_ids": False, "split_special_tokens": False} | tokenizer_options
         batch = dict(self.tokenizer(expanded, add_special_tokens=False, padding_side=padding_side, **options))
-        if pictures:
-            batch["pixel_values"] = fitter.normalize(torch.cat([fitter.fit(picture) for picture in pictures]))
+        batch |= media.inputs()
         image_tokens = sum(ids.count(self.image_token_id) for ids in batch["input_ids"])
-        if image_tokens != len(batch.get("pixel_values", ())) * self.image_seq_len:
+        if image_tokens != "".join(media.written).count(tokens.IMAGE):
             raise UsageError("Truncation cut a picture's tokens. Raise max_length, or shorten the prompt.")
         if return_tensors and len({len(ids) for ids in batch["input_ids"]}) > 1:
             raise UsageError("The prompts differ in length. Pass padding=True.")
         return BatchFeature(batch, tensor_type=return_tensors)
-
-
-def _in_prompt_order(images: Any, counts: list[int]) -> list[Any]:
-    listed = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-    if not any(entry is None or isinstance(entry, list | tuple) for entry in listed):
-        if len(listed) != sum(counts):
-            raise UsageError(f"The text has {sum(counts)} {tokens.IMAGE} placeholders for {len(listed)} pictures.")
-        return listed
-    if len(listed) != len(counts):
-        raise UsageError(f"There are {len(counts)} prompts but {len(listed)} lists of pictures.")
-    groups = [[] if entry is None else entry if isinstance(entry, list | tuple) else [entry] for entry in listed]
-    for index, (group, count) in enumerate(zip(groups, counts, strict=True)):
-        if len(group) != count:
-            raise UsageError(f"Prompt {index} has {count} {tokens.IMAGE} placeholders for {len(group)} pictures.")
-    return [picture for group in groups for picture in group]
 
 
 AutoProcessor.register(VLOOMConfig, VLOOMProcessor)
