@@ -1,7 +1,7 @@
 """The one form that all data takes after it is read."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 from PIL import Image
 
 from m4.errors import UsageError
+from m4.models.vision.backend import ImageSettings
 from m4.processing.images import MAX_PIXELS, image_size, load_image
+from m4.processing.video import MAX_SECONDS, Clip, read_frames, sample_clip
 
 
 class BadRecord(UsageError):
@@ -40,6 +42,42 @@ class Picture:
     def content(self) -> Path | bytes | Image.Image:
         return self.source() if callable(self.source) else self.source
 
+    def stills(self, max_pixels: int = MAX_PIXELS, max_seconds: float = MAX_SECONDS) -> list[Image.Image]:
+        """The picture, or a few of a video's frames."""
+        return [self.load(max_pixels)]
+
+
+@dataclass(frozen=True)
+class Video(Picture):
+    """It stands wherever a picture can. `source` is a file, its bytes or its frames, or a callable that gives those."""
+
+    source: Any
+    # Which frames a model gets, once that is known.
+    clip: Clip | None = None
+    # What training does to each of them.
+    change: Callable[[Image.Image], Image.Image] | None = None
+
+    def load(self, max_pixels: int = MAX_PIXELS) -> Image.Image:
+        raise BadRecord("It has a video where only a picture can be used.")
+
+    def content(self) -> Any:
+        return super().content()
+
+    def sampled(self, settings: ImageSettings, max_pixels: int, max_seconds: float) -> "Video":
+        clip = sample_clip(self.content(), settings, max_pixels, max_seconds)
+        if self.change:
+            (first,) = replace(self, clip=replace(clip, times=clip.times[:1])).frames(max_pixels)
+            clip = replace(clip, size=first.size)
+        return replace(self, clip=clip)
+
+    def frames(self, max_pixels: int) -> list[Image.Image]:
+        assert self.clip
+        frames = read_frames(self.content(), self.clip, max_pixels)
+        return list(map(self.change, frames)) if self.change else frames
+
+    def stills(self, max_pixels: int = MAX_PIXELS, max_seconds: float = MAX_SECONDS) -> list[Image.Image]:
+        return self.sampled(ImageSettings(size=1, max_frames=8), max_pixels, max_seconds).frames(max_pixels)
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -64,6 +102,8 @@ class Document:
     answers: tuple[str, ...] = ()
     # The options of a multiple-choice question.
     choices: tuple[str, ...] = ()
+    # Samples that are trained on apart, but share this document's pictures. `parts` are then the first one's.
+    samples: tuple["Document", ...] = ()
 
     @property
     def pictures(self) -> list[Picture]:
@@ -80,6 +120,14 @@ class Document:
     @property
     def has_learned(self) -> bool:
         return any(_is_learned(part) for part in self.parts)
+
+    def separate(self) -> list["Document"]:
+        """Each sample by itself."""
+        return [sample.with_pictures(self.pictures) for sample in self.samples] or [self]
+
+    def with_pictures(self, pictures: Iterable[Picture]) -> "Document":
+        others = iter(pictures)
+        return replace(self, parts=tuple(next(others) if isinstance(part, Picture) else part for part in self.parts))
 
     def as_context(self) -> "Document":
         """With nothing to learn."""
@@ -107,6 +155,8 @@ class Document:
 
     def in_epoch(self, epoch: int) -> "Document":
         """Training takes the answers in turn, one in each epoch."""
+        if self.samples:
+            return replace(self, samples=tuple(sample.in_epoch(epoch) for sample in self.samples))
         if len(self.answers) < 2:
             return self
         return replace(self, parts=(*self.parts[:-1], Text(self.answers[epoch % len(self.answers)])))

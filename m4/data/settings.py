@@ -70,6 +70,9 @@ class SourceSettings(Settings):
     """Fields to leave out of every record, which are then neither read nor warned of."""
     encoding: str | None = None
     """Of text files. Default: UTF-8, or UTF-16 with a byte order mark."""
+    share_pictures: bool = False
+    """Train on each of a record's captions, or question and answer pairs, as a sample of its own, behind one copy of
+    the picture."""
     fetch_urls: bool = False
     """Download pictures that records give as http(s) URLs."""
 
@@ -89,7 +92,7 @@ class SourceSettings(Settings):
 
     def ordering(self) -> dict[str, Any]:
         """The settings that, with the content, decide which documents come when."""
-        return self.model_dump(include={"weight", "columns", "split", "subset", "ignore"})
+        return self.model_dump(include={"weight", "columns", "split", "subset", "ignore", "share_pictures"})
 
 
 def as_sources(given: Any) -> list[Any]:
@@ -113,6 +116,8 @@ class Limits(Settings):
     """So is a longer line, or a larger file in a tar."""
     max_pictures: PositiveInt = 1000
     """So is a document with more pictures."""
+    max_video_seconds: PositiveFloat = 14_400
+    """So is a longer video."""
     max_characters: PositiveInt = 5_000_000
     """So is one with more text, which would take hundreds of megabytes to tokenise."""
     cache_dir: Location | None = None

@@ -10,13 +10,15 @@ from m4.data.document import BadRecord, Document
 from m4.data.fingerprints import fingerprint, whole_hash
 from m4.data.places import Place, expand
 from m4.data.readers import detect, splits
-from m4.data.readers.fields import PictureFinder, find_columns
+from m4.data.readers.fields import find_columns
+from m4.data.readers.finder import PictureFinder
 from m4.data.readers.locate import Located, locate
 from m4.data.readers.memory import fingerprint_of
 from m4.data.readers.prompts import read_prompt, with_answers
 from m4.data.readers.schemas import SCHEMAS, detect_schema
 from m4.data.readers.shapes import open_shapes
 from m4.data.readers.shards import ListShard, RecordShard, UnreadableShard
+from m4.data.readers.sharing import sharing
 from m4.data.readers.table import Options, Record, Table, UnreadableFile, is_split
 from m4.data.readers.usage import FieldUsage
 from m4.data.settings import DataSettings, InMemory, Limits, SourceSettings
@@ -86,7 +88,8 @@ def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:
     columns = with_answers(columns) if options.prompts else columns
     usage.refuse_preferences(records, columns)
     schema = schema or detect_schema(records, columns, source.columns, source.path)
-    read = partial(read_prompt, schema) if options.prompts else SCHEMAS[schema]
+    read: Callable[..., Document] = partial(read_prompt, schema) if options.prompts else SCHEMAS[schema]
+    read = sharing(schema, source.path) if source.share_pictures and not options.prompts else read
 
     def shard(index: int) -> Shard:
         try:

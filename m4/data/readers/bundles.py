@@ -15,12 +15,18 @@ from m4.data.places import Place, is_litter
 from m4.data.readers.fields import field_name
 from m4.data.readers.lines import parse_object
 from m4.data.readers.table import PICTURE_SUFFIXES, Options, Record, Table, UnreadableFile, decode, unpacked
+from m4.processing.video import VIDEO_SUFFIXES
 
 Member = Path | Callable[[], bytes]
 _M4_MEMBER = re.compile(r"(?P<key>.+)\.(?P<position>\d+)\.(image\.\w+|text\.txt)$")
 
 
 def is_picture(name: str) -> bool:
+    """Or a video."""
+    return name.lower().endswith(PICTURE_SUFFIXES + VIDEO_SUFFIXES)
+
+
+def _is_still(name: str) -> bool:
     return name.lower().endswith(PICTURE_SUFFIXES)
 
 
@@ -34,7 +40,7 @@ def group_files(names: Iterable[str]) -> list[list[str]]:
     groups = []
     for group in by_first_dot.values():
         texts = sum(name.lower().endswith(".txt") for name in group)
-        if any(map(_M4_MEMBER.match, group)) or (sum(map(is_picture, group)) <= 1 and texts <= 1):
+        if any(map(_M4_MEMBER.match, group)) or (sum(map(_is_still, group)) <= 1 and texts <= 1):
             groups.append(group)
             continue
         by_last_dot = defaultdict(list)
@@ -64,7 +70,8 @@ class BundleTable(Table):
             if name.lower().endswith(".json"):
                 record |= parse_object(self._text(names[name]))
         for role, found in (
-            ("image", filter(is_picture, names)),
+            ("image", filter(_is_still, names)),
+            ("video", (n for n in names if n.lower().endswith(VIDEO_SUFFIXES))),
             ("text", (n for n in names if n.lower().endswith(".txt"))),
         ):
             first, *others = list(found) or [""]
@@ -72,7 +79,7 @@ class BundleTable(Table):
                 raise BadRecord(f"Both {first} and {others[0]} could be its {role}.")
             if first:
                 record = {key: value for key, value in record.items() if field_name(key) != role}
-                record[role] = names[first] if role == "image" else self._text(names[first])
+                record[role] = self._text(names[first]) if role == "text" else names[first]
         return record
 
     def _text(self, member: Member) -> str:
@@ -85,8 +92,9 @@ class BundleTable(Table):
 class FolderTable(BundleTable):
     def __init__(self, folder: Place, names: list[str], options: Options) -> None:
         self.folder, self.place, self.options = folder, folder / "files", options
+        is_media = _is_still if options.as_first_release else is_picture
         self.groups = [
-            group for group in group_files(names) if any(is_picture(name) or _is_caption(name) for name in group)
+            group for group in group_files(names) if any(is_media(name) or _is_caption(name) for name in group)
         ]
 
     def origin(self, index: int) -> str:

@@ -30,7 +30,7 @@ _READ = {
     *_WEIGHTS,
 }
 _PICTURE_TYPES, _TEXT_TYPES = ("image", "image_url", "input_image"), ("text", "input_text", "output_text")
-_TAG = re.compile(r"(<image>|<img>[^<>]*</img>)")
+_TAG = re.compile(r"(<image>|<video>|<img>[^<>]*</img>)")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class _Slot:
     """Where a picture goes, and the picture if the message names it."""
 
     own: Any = None
+    is_video: bool = False
 
 
 @dataclass
@@ -73,18 +74,28 @@ def chat(turns: list[Record], fields: Fields, *, first_learned: int = 0, always_
         else:
             messages.append(message)
     _add_system(messages, fields)
-    values = fields.picture_values()
+    values, videos = fields.picture_values(), fields.video_values()
     if not any(isinstance(entry, _Slot) for message in messages for entry in message.entries):
-        are_placeholders = always_tags or bool(values) or fields.get("images") == []
+        # LLaVA-Video marks a video as it would a picture.
+        tags = (
+            {"<image>": _Slot(is_video=bool(videos) and not values)}
+            if always_tags or values or videos or fields.get("images") == []
+            else {}
+        )
+        tags |= {"<video>": _Slot(is_video=True)} if videos else {}
         for message in (message for message in messages if message.role != "assistant"):
-            message.entries = [new for text in message.entries for new in _split(str(text), are_placeholders)]
-    pictures, parts, tools = iter(_pictures(messages, values, fields)), list[Part](), _tools(fields)
+            message.entries = [new for text in message.entries for new in _split(str(text), tags)]
+    found = {
+        kind: iter(_pictures(messages, own, fields, is_video=kind)) for kind, own in ((True, videos), (False, values))
+    }
+    parts, tools = list[Part](), _tools(fields)
     for message in messages:
         parts.append(
             Turn(message.role, message.extras, message.learned and bool(message.extras), () if parts else tools)
         )
         parts += [
-            Text(entry, message.learned) if isinstance(entry, str) else next(pictures) for entry in message.entries
+            Text(entry, message.learned) if isinstance(entry, str) else next(found[entry.is_video])
+            for entry in message.entries
         ]
     document = Document(tuple(parts))
     if not document.has_learned:
@@ -122,8 +133,12 @@ def _message(turn: Record, fields: Fields, may_be_learned: bool) -> _Message:
             message.entries.append(
                 _Slot(next(filter(None, map(entry.get, ("image", "path", "url", "image_url"))), None))
             )
+        elif entry.get("type") in ("video", "video_url"):
+            message.entries.append(
+                _Slot(next(filter(None, map(entry.get, ("video", "path", "url", "video_url"))), None), True)
+            )
         elif entry.get("type") not in _TEXT_TYPES:
-            raise BadRecord(f"It has content of type {entry.get('type')!r}; only text and image can be used.")
+            raise BadRecord(f"It has content of type {entry.get('type')!r}; only text, image and video can be used.")
         elif text := string(entry.get("text")):
             message.entries.append(text)
     return message
@@ -161,32 +176,37 @@ def _add_system(messages: list[_Message], fields: Fields) -> None:
         messages.insert(0, _Message("system", False, [string(system)]))
 
 
-def _split(text: str, are_placeholders: bool) -> list[str | _Slot]:
+def _split(text: str, tags: dict[str, _Slot]) -> list[str | _Slot]:
     def entry(piece: str) -> str | _Slot:
-        if piece == "<image>" and are_placeholders:
-            return _Slot()
+        if piece in tags:
+            return tags[piece]
         return _Slot(piece[5:-6]) if _TAG.fullmatch(piece) and looks_like_picture(piece[5:-6]) else piece
 
     entries = [entry(piece) for piece in _TAG.split(text) if piece]
     return entries if any(isinstance(each, _Slot) for each in entries) else [text]
 
 
-def _pictures(messages: list[_Message], values: list[Any], fields: Fields) -> list[Picture]:
-    """One for each slot. Slots are added if the record's pictures have none."""
-    slots = [entry for message in messages for entry in message.entries if isinstance(entry, _Slot)]
-    if len(slots) == len(values) and all(map(_may_be, slots, values)):
-        return fields.finder.all_in(values)
-    empty = sum(slot.own is None for slot in slots)
+def _pictures(messages: list[_Message], values: list[Any], fields: Fields, *, is_video: bool) -> list[Picture]:
+    """One for each slot of this kind. Slots are added if the record's pictures have none."""
+
+    def slots() -> list[_Slot]:
+        entries = (entry for message in messages for entry in message.entries)
+        return [entry for entry in entries if isinstance(entry, _Slot) and entry.is_video == is_video]
+
+    find = fields.finder.video if is_video else fields.finder.one
+    if len(slots()) == len(values) and all(map(_may_be, slots(), values)):
+        return [find(value) for value in values]
+    empty = sum(slot.own is None for slot in slots())
     first = next((message for message in messages if message.role == "user"), None)
     if not empty and first:
-        named = {_name(slot.own) for slot in slots} - {None}
+        named = {_name(slot.own) for slot in slots()} - {None}
         values = [value for value in values if _name(value) not in named]
-        first.entries[:0] = [_Slot()] * len(values)
+        first.entries[:0] = [_Slot(is_video=is_video)] * len(values)
     elif empty != len(values):
-        raise BadRecord(f"It has {empty} image placeholders for {len(values)} pictures.")
+        tag, things = ("video", "videos") if is_video else ("image", "pictures")
+        raise BadRecord(f"It has {empty} {tag} placeholders for {len(values)} {things}.")
     remaining = iter(values)
-    slots = [entry for message in messages for entry in message.entries if isinstance(entry, _Slot)]
-    return [fields.finder.one(slot.own or next(remaining)) for slot in slots]
+    return [find(slot.own or next(remaining)) for slot in slots()]
 
 
 def _may_be(slot: _Slot, value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -28,7 +29,7 @@ class JsonTable(Table):
         self.place, self.options, self.content = place, options, utf8_content(place, options)
         self.layout = ""
         beside = [options.content_of(other).key for other in self._questions("")] if "annotations" in place.name else []
-        name = f"records {options.source.split} {options.default_split} {beside}"
+        name = f"records {options.source.split} {options.default_split} {options.source.share_pictures} {beside}"
         try:
             self._entries = Entries(self.content, name, partial(self._laid_out, _streamed))
         except (ijson.JSONError, UnicodeError):
@@ -48,7 +49,10 @@ class JsonTable(Table):
 
     def _laid_out(self, parse: Callable[[Content], Any]) -> Iterator[bytes]:
         try:
-            yield from map(_dumped, self._records(parse(self.content), parse))
+            records = self._records(parse(self.content), parse)
+            yield from map(
+                _dumped, _by_picture(records) if self.layout and self.options.source.share_pictures else records
+            )
         except (KeyError, TypeError, AttributeError) as error:
             raise UnreadableFile(f"{self.place} looks like {self.layout} but is not: {error!r}.") from error
         except (json.JSONDecodeError, RecursionError) as error:
@@ -98,6 +102,16 @@ class JsonTable(Table):
 
     def _questions(self, split: str) -> list[Place]:
         return expand(str(self.place.parent / f"*{split}*questions.json".replace("**", "*")))
+
+
+def _by_picture(records: Iterable[Record]) -> Iterator[Record]:
+    """A record for each picture, with lists in its other fields. They wait as text, which takes less memory."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.pop("image")].append(json.dumps(record))
+    for image, written in groups.items():
+        own = [json.loads(text) for text in written]
+        yield {"image": image} | ({name: [each[name] for each in own] for name in own[0]} if len(own) > 1 else own[0])
 
 
 class _List:

@@ -54,8 +54,10 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | Tensor) and value.ndim == 4:
+        return [load_image(frame) for frame in value]
     if isinstance(value, np.ndarray | np.generic | Tensor):
-        return load_image(value) if value.ndim > 1 else _plain(value.tolist())  # type: ignore[arg-type]
+        return load_image(value) if value.ndim in (2, 3) else _plain(value.tolist())  # type: ignore[arg-type]
     if isinstance(value, float) and np.isnan(value):
         return None
     if isinstance(value, Image.Image) and getattr(value, "fp", None) and getattr(value, "filename", None):

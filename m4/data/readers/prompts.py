@@ -15,7 +15,7 @@ _ANSWER = {"role": "assistant", "content": _STAND_IN}
 
 def with_answers(columns: dict[str, str]) -> dict[str, str]:
     """The roles that a source would have if its records were answered."""
-    asked = {"question": "answer", "prompt": "completion", "image": "text", "instruction": "output"}
+    asked = {"question": "answer", "prompt": "completion", "image": "text", "video": "text", "instruction": "output"}
     # A caption's prompt is not made a chat by a stray field of that name.
     asking = columns.keys() - ({"instruction"} if columns.get("instruction") in ("input", "problem") else set())
     return {answer: _FIELD for role, answer in asked.items() if role in asking} | columns

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
 from m4.data.document import BadRecord, Picture
-from m4.data.readers.fields import PictureFinder
-from m4.data.readers.table import Record
+from m4.data.readers.finder import PictureFinder
+from m4.data.readers.table import PICTURE_SUFFIXES, Record
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,22 @@ class Fields:
         value = self.get("images") or self.get("image")
         return [entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry)]
 
+    def video_values(self) -> list[Any]:
+        """A list of pictures is one video's frames."""
+        value = self.get("video")
+        listed = [entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry)]
+        return [listed] if listed and _is_a_frame(listed[0]) and isinstance(value, list) else listed
+
     def pictures(self) -> list[Picture]:
-        return self.finder.all_in(self.picture_values())
+        """With the videos after them."""
+        return [*self.finder.all_in(self.picture_values()), *map(self.finder.video, self.video_values())]
+
+
+def _is_a_frame(value: Any) -> bool:
+    value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+    if isinstance(value, bytes):
+        return value.startswith((b"\xff\xd8", b"\x89PNG")) or value[8:12] == b"WEBP"
+    return isinstance(value, Image.Image) or str(value).lower().removesuffix(".gif").endswith(PICTURE_SUFFIXES)
 
 
 def is_empty(value: Any) -> bool:

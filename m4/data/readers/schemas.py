@@ -1,9 +1,11 @@
 """What a record means: a function for each layout, from a record's fields to a `Document`."""
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from m4.data.document import BadRecord, Document, Part, Text
+from m4.data.document import BadRecord, Document, Part, Picture, Text
 from m4.data.readers.chats import chat
 from m4.data.readers.record import Fields, is_empty, objects, string, unquoted
 from m4.data.readers.table import Record
@@ -12,9 +14,9 @@ from m4.errors import UsageError
 
 def pair(fields: Fields) -> Document:
     captions = fields.strings("text")
-    pictures = fields.finder.all_in(fields.need("image"))
+    pictures = [*fields.finder.all_in(fields.get("image")), *map(fields.finder.video, fields.video_values())]
     if not pictures:
-        raise BadRecord("It has no picture.")
+        raise BadRecord(f"It has no {fields.columns.get('image') or fields.columns.get('video', 'image')}.")
     return Document((*pictures, Text(captions[0])), answers=captions)
 
 
@@ -40,6 +42,22 @@ def interleaved(fields: Fields) -> Document:
 
 
 def question(fields: Fields) -> Document:
+    """Several are asked in turn."""
+    first, *others = each_question(fields)
+    later = [part for other in others for part in other.parts if not isinstance(part, Picture)]
+    return Document((*first.parts, *later), others[-1].answers) if others else first
+
+
+def each_question(fields: Fields) -> list[Document]:
+    questions, answers = fields.need("question"), fields.need("answer")
+    if not (isinstance(questions, list) and isinstance(answers, list) and len(questions) == len(answers) > 1):
+        return [_question(fields)]
+    names = fields.columns["question"], fields.columns["answer"]
+    pairs = zip(questions, answers, strict=True)
+    return [_question(replace(fields, record=fields.record | dict(zip(names, pair, strict=True)))) for pair in pairs]
+
+
+def _question(fields: Fields) -> Document:
     choices = fields.strings("choices") if fields.get("choices") else ()
     answer = fields.need("answer")
     if choices and isinstance(answer, int):
@@ -76,7 +94,13 @@ def alpaca(fields: Fields) -> Document:
 def prompt_completion(fields: Fields) -> Document:
     prompt, completion = fields.need("prompt"), fields.need("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
-        pictures, texts = fields.pictures(), [Text(text, learned=False) for text in string(prompt).split("<image>")]
+        pictures, texts = (
+            fields.pictures(),
+            [
+                Text(text, learned=False)
+                for text in re.split("<image>|<video>" if fields.video_values() else "<image>", string(prompt))
+            ],
+        )
         if len(texts) == 1 or not pictures:
             return Document((*pictures, Text(prompt, learned=False), Text(string(completion))))
         if len(texts) - 1 != len(pictures):
@@ -150,7 +174,7 @@ def detect_schema(records: list[Record], columns: dict[str, str], mapped: dict[s
     }
     fitting = [name for name, needed in needs.items() if roles >= needed and "text" not in mapped]
     # Alpaca's own file has each record once more, written out as a text.
-    if columns.get("text") == "text" and "image" not in roles and not needs["alpaca"] & mapped.keys():
+    if columns.get("text") == "text" and not roles & {"image", "video"} and not needs["alpaca"] & mapped.keys():
         fitting = [name for name in fitting if name != "alpaca"]
     schema = next((name for name in fitting if needs[name] & mapped.keys()), next(iter(fitting), None))
     if schema == "interleaved":
@@ -158,6 +182,6 @@ def detect_schema(records: list[Record], columns: dict[str, str], mapped: dict[s
         entries = (entry for texts in lists if isinstance(texts, list) for entry in texts)
         return "cauldron" if any(isinstance(entry, dict) for entry in entries) else "interleaved"
     if schema or "text" in roles:
-        return schema or ("pairs" if "image" in roles else "text")
+        return schema or ("pairs" if roles & {"image", "video"} else "text")
     found = sorted({key for record in records for key in record})
     raise UsageError(f"Cannot tell which field of {origin} is the text: it has {found}. Set columns: {{text: NAME}}.")

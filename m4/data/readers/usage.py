@@ -19,7 +19,7 @@ _MATTER = frozenset(
     options reasoning rationale solution explanation messages conversations chat_template_kwargs""".split()  # noqa: SIM905
 )
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
-_MEDIA = {"video": "video", "videos": "video", "audio": "sound", "audios": "sound"}
+_MEDIA = ("video", "videos", "audio", "audios")
 _PREFERENCES = (
     "preference data, with a chosen and a rejected answer. To learn the chosen ones alone, map their field, as in "
     "columns: {completion: chosen}"
@@ -54,9 +54,9 @@ class FieldUsage:
                 fields.used.add(name)
             if str(record.get(name)).strip().lower() == "false":
                 raise BadRecord(f"It is preference data: `{name}: false` marks its answer as one not to give.")
-        for name, kind in _MEDIA.items():
-            if not is_empty(record.get(name)) and (is_chat or "image" not in fields.columns):
-                raise BadRecord(f"It has {kind}, which cannot be read. To do without it, set ignore: [{name}].")
+        for name in ("audio", "audios"):
+            if not is_empty(record.get(name)) and (is_chat or not fields.columns.keys() & {"image", "video"}):
+                raise BadRecord(f"It has sound, which cannot be read. To do without it, set ignore: [{name}].")
         if is_chat and isinstance(found := record.get("objects"), dict) and found.get("ref") and found.get("bbox"):
             raise BadRecord("Its boxes are in `objects`, apart from its text. Write them into the text.")
 
