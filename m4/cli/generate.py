@@ -16,6 +16,7 @@ def generate(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The settings of the source in --data.")
     ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture; repeat it for several.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="A video, which goes at <video> or first.")] = None,
     data: Annotated[str | None, typer.Option(help="Answer for each record of this folder or table.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="The JSONL file for those answers. The same command resumes.")
@@ -31,10 +32,10 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Continue a prompt and print the continuation alone, or answer for a whole data set."""
-    if (data is None) != (out is None) or (image if data else settings):
+    if (data is None) != (out is None) or (image or video if data else settings):
         raise UsageError("--data needs --out and takes no --image. Without it, give --image and --prompt alone.")
-    if not (data or image or prompt):
-        raise UsageError("Give --image, --prompt or both, or --data.")
+    if not (data or image or video or prompt):
+        raise UsageError("Give --image, --video, --prompt or several of them, or --data.")
 
     from m4.data.encoding import DocumentEncoder
     from m4.data.readers import open_dataset
@@ -55,10 +56,10 @@ def generate(
         print(out)
     else:
         pictures = [load_image(path) for path in image or []]
-        _continue(*load_for_inference(model, max_tiles, trust_remote_code), pictures, asking)
+        _continue(*load_for_inference(model, max_tiles, trust_remote_code), pictures, video or [], asking)
 
 
-def _continue(model: Any, processor: Any, pictures: list[Any], asking: Any) -> None:
+def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path], asking: Any) -> None:
     import torch
     from transformers import TextStreamer
 
@@ -66,13 +67,14 @@ def _continue(model: Any, processor: Any, pictures: list[Any], asking: Any) -> N
     from m4.processing.chat import content_of
 
     text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(pictures) + asking.prompt
+    text = text if "<video>" in text else "<video>" * len(videos) + text
     if asking.chat:
         text = processor.apply_chat_template(
             [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
         )
     elif model.config.prompt_form == "chat":
         logger.warning("This model was trained on chats. To ask it in that form, add --chat.")
-    batch = processor(text=text, images=pictures, return_tensors="pt").to(model.device)
+    batch = processor(text=text, images=pictures, videos=videos, return_tensors="pt").to(model.device)
     torch.manual_seed(asking.seed)
     streams = asking.num_beams == 1
     streamer = TextStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from m4.code import Code, blamed
-from m4.data.document import Document, Picture
+from m4.data.document import Document, Picture, Video
 from m4.data.order import Address
 from m4.errors import UsageError
 
@@ -37,10 +37,16 @@ class Augmentation:
     def __call__(self, document: Document, source: int, address: Address) -> Document:
         record = source, address.epoch, address.shard, address.record
         parts = (
-            Picture(partial(self._changed, part, (*record, index))) if isinstance(part, Picture) else part
+            self._applied(part, (*record, index)) if isinstance(part, Picture) else part
             for index, part in enumerate(document.parts)
         )
         return replace(document, parts=tuple(parts))
+
+    def _applied(self, picture: Picture, place: tuple[int, ...]) -> Picture:
+        """All of a clip's frames are changed with one seed."""
+        if isinstance(picture, Video):
+            return replace(picture, change=lambda frame: self._changed(Picture(frame), place))
+        return Picture(partial(self._changed, picture, place))
 
     def _changed(self, picture: Picture, place: tuple[int, ...]) -> Image.Image:
         seeds = np.random.SeedSequence(self.seed, spawn_key=place)

@@ -1,11 +1,10 @@
 """Documents with each other's pictures. A model that scores as well on those is not looking."""
 
-from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
-from m4.data.document import Document, Picture
+from m4.data.document import Document
 
 
 def swap_pictures(documents: list[Document], seed: int = 0) -> list[Document] | None:
@@ -15,8 +14,5 @@ def swap_pictures(documents: list[Document], seed: int = 0) -> list[Document] | 
         return None
     swapped = list(documents)
     for taker, giver in zip(having, [*having[1:], having[0]], strict=True):
-        others, document = cycle(documents[giver].pictures), documents[taker]
-        swapped[taker] = replace(
-            document, parts=tuple(next(others) if isinstance(p, Picture) else p for p in document.parts)
-        )
+        swapped[taker] = documents[taker].with_pictures(cycle(documents[giver].pictures))
     return swapped

@@ -63,7 +63,8 @@ class Collator:
                 torch.from_numpy(sources)
             ]
         views = [view for line in lines for segment in line if segment.pixels is not None for view in segment.pixels]
-        pictures = PictureBytes.of(views, hashed=self.hashes_pictures) if views else None
+        times = [time for line in lines for segment in line for time in segment.times]
+        pictures = PictureBytes.of(views, times, hashed=self.hashes_pictures) if views else None
         return Batch(inputs, pictures, torch.from_numpy(sources), self._tally(rows, sources, tokens["labels"]))
 
     def _lines(self, rows: list[Row]) -> list[list[Segment]]:
@@ -93,7 +94,8 @@ class Collator:
                 span = slice(start, start + len(segment.ids))
                 ids[index, span], sources[index, span] = segment.ids, segment.source
                 labels[index, span] = np.where(segment.learned, segment.ids, IGNORE_INDEX)
-                positions[index, span], mask[index, span] = np.arange(len(segment.ids)), 1
+                positions[index, span] = np.arange(len(segment.ids)) if segment.positions is None else segment.positions
+                mask[index, span] = 1
                 start = span.stop
         mask[:, 0] |= not lines
         return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "labels": labels}, sources

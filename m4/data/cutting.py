@@ -17,8 +17,12 @@ class Tokens:
     pictures: tuple[Picture, ...] = ()
     # For a picture: after another, it leaves out its first boundary token.
     shares_boundary: bool = False
+    # For a clip: no boundary is there for the next picture to share.
+    ends_with_text: bool = False
     # For a chat: its later turns were cut off.
     shortened: bool = False
+    # For samples that share a beginning: each token's place in its own sample.
+    positions: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -32,9 +36,7 @@ class Tokens:
 
 def join(runs: list[Tokens]) -> Tokens:
     """Runs of text and single pictures, end to end."""
-    kept = [
-        run[1:] if index and run.shares_boundary and runs[index - 1].pictures else run for index, run in enumerate(runs)
-    ]
+    kept = [run[len(run) - length :] for run, length in zip(runs, _added_lengths(runs), strict=True)]
     learned = np.concatenate([run.learned for run in kept])
     # Nothing comes before the first token to predict it from.
     learned[:1] = False
@@ -46,7 +48,7 @@ def _added_lengths(runs: Iterable[Tokens]) -> Iterator[int]:
     follows_picture = False
     for run in runs:
         yield len(run) - (follows_picture and run.shares_boundary)
-        follows_picture = bool(run.pictures)
+        follows_picture = bool(run.pictures) and not run.ends_with_text
 
 
 def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Tokens]:
@@ -107,3 +109,29 @@ def first_tokens(runs: list[Tokens], length: int) -> list[Tokens]:
     """The runs that join to so many tokens."""
     count, end = next((n, end) for n, end in enumerate(accumulate(_added_lengths(runs))) if end >= length)
     return [*runs[:count], runs[count][: len(runs[count]) - (end - length)]]
+
+
+def as_trees(samples: list[Tokens], image_id: int, seq_len: int) -> list[Tokens]:
+    """Samples with the same pictures, joined as far as they fit. What they begin with then stands once."""
+    trees: list[Tokens] = []
+    for sample in samples:
+        tree = trees[-1] if trees else sample[:0]
+        positions = np.arange(len(tree)) if tree.positions is None else tree.positions
+        length = min(len(tree), len(sample) - 1)
+        same = (tree.ids[:length] == sample.ids[:length]) & (positions[:length] == np.arange(length))
+        # Learned tokens count once for each sample, so they are not shared.
+        shared = int(np.cumprod(same & ~tree.learned[:length] & ~sample.learned[:length]).sum())
+        can_follow = 0 < shared <= positions[-1] and image_id not in (*tree.ids[shared:], *sample.ids[shared:])
+        can_follow = can_follow and [id(each.source) for each in tree.pictures] == [
+            id(each.source) for each in sample.pictures
+        ]
+        if not (can_follow and len(tree) + len(sample) - shared <= seq_len):
+            trees.append(sample)
+            continue
+        ids, learned = (
+            np.concatenate([a, b[shared:]]) for a, b in ((tree.ids, sample.ids), (tree.learned, sample.learned))
+        )
+        trees[-1] = replace(
+            tree, ids=ids, learned=learned, positions=np.concatenate([positions, np.arange(shared, len(sample))])
+        )
+    return trees

@@ -1,12 +1,14 @@
 """From a document to token ids and labels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from m4.data.cutting import Tokens, cut, join, whole_turns
-from m4.data.document import BadRecord, Document, Picture, Text, Turn
+from m4.data.cutting import Tokens, as_trees, cut, join, whole_turns
+from m4.data.document import BadRecord, Document, Picture, Text, Turn, Video
 from m4.data.settings import EncodingSettings
+from m4.models.views import STILL
 from m4.processing import chat
 from m4.processing.images import load_image
 from m4.processing.processor import VLOOMProcessor
@@ -21,10 +23,16 @@ class DocumentEncoder:
         self.markup = processor.markup
         self.tokenize = SpanTokenizer(processor.tokenizer)
         self.pad_id: int = processor.tokenizer.pad_token_id
+        # False for a model that has to run each of a picture's samples whole.
+        self.shares_pictures = True
 
     def pieces(self, document: Document) -> list[Tokens]:
         """The document in pieces of at most `seq_len`; only those with something to learn."""
         document.check(self.settings.max_pictures, self.settings.max_characters)
+        if document.samples:
+            pieces = [piece for sample in document.separate() for piece in self.pieces(sample)]
+            image_id = self.processor.image_token_id
+            return as_trees(pieces, image_id, self.settings.seq_len) if self.shares_pictures else pieces
         runs = self.runs(document)
         if document.is_chat:
             pieces = [whole_turns(runs, self.settings.seq_len)]
@@ -41,9 +49,30 @@ class DocumentEncoder:
         return join(self.runs(document))
 
     def pixels(self, picture: Picture) -> np.ndarray:
-        """(views, 3, size, size) bytes."""
+        """(views, 3, height, width) bytes."""
+        if isinstance(picture, Video):
+            return self.images.fit_frames(self._sampled(picture).frames(self.settings.max_pixels)).numpy()
         enough = self.images.smallest_edge if self.settings.fast_jpeg else None
         return self.images.fit(load_image(picture.content(), self.settings.max_pixels, enough)).numpy()
+
+    def times(self, pictures: Sequence[Picture]) -> tuple[float, ...]:
+        """Those of the frames, for a model that is told them beside the text."""
+        clips = (each.clip.times if isinstance(each, Video) and each.clip else (STILL,) for each in pictures)
+        return tuple(time for times in clips for time in times) if self.markup.joins_frames else ()
+
+    def _sampled(self, video: Video) -> Video:
+        limits = self.settings
+        return video if video.clip else video.sampled(self.images.settings, limits.max_pixels, limits.max_video_seconds)
+
+    def _written(self, picture: Picture) -> tuple[Picture, str]:
+        if isinstance(picture, Video):
+            video = self._sampled(picture)
+            assert video.clip
+            return video, self.markup.of_clip(video.clip, self.images.grid(video.clip.size))
+        needs_grid = self.markup.needs_grid
+        return picture, self.markup.of(
+            self.images.grid(picture.size(self.settings.max_pixels)) if needs_grid else (0, 0)
+        )
 
     def _spans(self, document: Document) -> list[Span | None]:
         """None stands for a picture."""
@@ -52,6 +81,8 @@ class DocumentEncoder:
             if isinstance(part, Text)
             else chat.Opening(part.role, part.extras, part.learned, part.tools)
             if isinstance(part, Turn)
+            else chat.CLIP
+            if isinstance(part, Video) and document.is_chat
             else None
             for part in document.parts
         ]
@@ -64,14 +95,12 @@ class DocumentEncoder:
 
     def runs(self, document: Document) -> list[Tokens]:
         """The text between pictures, and each picture with both of its boundaries."""
-        limits = self.settings
         spans: list[Span] = []
         pictures, remaining = {}, iter(document.pictures)
         for span in self._spans(document):
             if span is None:
-                picture = pictures[len(spans)] = next(remaining)
-                grid = self.images.grid(picture.size(limits.max_pixels)) if self.markup.tiled else (0, 0)
-                span = Span(self.markup.of(grid), markup=True)
+                pictures[len(spans)], written = self._written(next(remaining))
+                span = Span(written, markup=True)
             spans.append(span)
         ids, owners = self.tokenize(spans)
         if not np.isin(owners[ids == self.processor.image_token_id], list(pictures)).all():
@@ -85,4 +114,6 @@ class DocumentEncoder:
                 replace(whole[first:end], pictures=(picture,), shares_boundary=self.markup.shares_boundary),
             ]
             done = end
+            if isinstance(picture, Video) and not self.markup.joins_frames:
+                runs[-1] = replace(runs[-1], ends_with_text=True)
         return [run for run in (*runs, whole[done:]) if len(run)] or [whole]

@@ -70,7 +70,9 @@ def _light(document: Document, shard: Shard, record: int) -> Document:
         return shard.read(record).parts[index].source  # type: ignore[union-attr,return-value]
 
     parts = (
-        Picture(partial(again, index)) if isinstance(part, Picture) and isinstance(part.source, bytes) else part
+        replace(part, source=partial(again, index))
+        if isinstance(part, Picture) and isinstance(part.source, bytes)
+        else part
         for index, part in enumerate(document.parts)
     )
     return replace(document, parts=tuple(parts)) if len(document.pictures) <= MOST_PICTURES_READ_AGAIN else document

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from m4.data.cutting import first_tokens
+from m4.data.document import Document, Picture, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import Feed, Lane
-from m4.data.packing import Segment
 from m4.models.language.tokens import IMAGE
+from m4.processing.prompts import VIDEO
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,9 @@ def listed_documents(feed: Feed, encoder: DocumentEncoder, *, one_epoch: bool) -
                 logger.warning("%s is skipped: %s", skip.origin, skip.reason)
             for segment in row.segments:
                 if not segment.continues and not (one_epoch and segment.epoch):
-                    yield _described(segment, feed, encoder)
+                    shard = feed.datasets[segment.source].shard(segment.address.shard)
+                    document = shard.read(segment.address.record).in_epoch(segment.epoch)
+                    yield from (_described(sample, segment.origin, encoder) for sample in document.separate())
             if not row.segments or (one_epoch and _is_past_the_first_epoch(lane)):
                 lanes.remove(lane)
 
@@ -34,19 +37,21 @@ def _is_past_the_first_epoch(lane: Lane) -> bool:
     return all(stream.epoch for stream in lane.streams) and all(piece.address.epoch for piece in lane.packer.pending)
 
 
-def _described(segment: Segment, feed: Feed, encoder: DocumentEncoder) -> dict[str, Any]:
-    shard = feed.datasets[segment.source].shard(segment.address.shard)
-    document = shard.read(segment.address.record).in_epoch(segment.epoch)
+def _described(document: Document, origin: str, encoder: DocumentEncoder) -> dict[str, Any]:
     runs, decode = encoder.runs(document), encoder.processor.tokenizer.decode
-    runs = first_tokens(runs, len(segment.ids)) if document.is_chat else runs
-    learned = []
+    runs = first_tokens(runs, len(encoder.pieces(document)[0])) if document.is_chat else runs
+    learned, tags = [], [_tag(picture) for run in runs for picture in run.pictures]
     for number, run in enumerate(runs):
         is_learned = run.learned & (np.arange(len(run)) + number > 0)
         edges = np.flatnonzero(np.diff(is_learned, prepend=False, append=False)).reshape(-1, 2)
         learned += [decode(run.ids[start:end]) for start, end in edges]
     return {
-        "origin": segment.origin,
-        "text": "".join(IMAGE if run.pictures else decode(run.ids) for run in runs),
+        "origin": origin,
+        "text": "".join(_tag(run.pictures[0]) if run.pictures else decode(run.ids) for run in runs),
         "learned": learned,
-        "images": sum(len(run.pictures) for run in runs),
-    }
+        "images": tags.count(IMAGE),
+    } | ({"videos": tags.count(VIDEO)} if VIDEO in tags else {})
+
+
+def _tag(picture: Picture) -> str:
+    return VIDEO if isinstance(picture, Video) else IMAGE

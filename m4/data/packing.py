@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -26,29 +27,31 @@ class Piece:
     # Which of its document's pieces this is.
     number: int
 
-    def decoded(self, pixels: np.ndarray | None) -> "Segment":
-        tokens, continues = self.tokens, self.number > 0
-        return Segment(
-            tokens.ids, tokens.learned, pixels, self.source, self.address, self.origin, continues, tokens.shortened
-        )
+    def decoded(self, pixels: list[np.ndarray], times: tuple[float, ...]) -> "Segment":
+        tokens, is_even = self.tokens, len({views.shape[1:] for views in pixels}) == 1
+        views = np.concatenate(pixels) if is_even else [view for views in pixels for view in views] or None
+        place = self.source, self.address, self.origin, self.number > 0
+        return Segment(tokens.ids, tokens.learned, views, *place, tokens.shortened, tokens.positions, times)
 
 
 @dataclass
 class Segment:
-    """A piece as it goes to the model: its pictures decoded, (pictures, 3, size, size) bytes.
+    """A piece as it goes to the model: its pictures decoded to (3, height, width) bytes, in one array if they can be.
 
     Arrays, because every tensor that leaves a worker holds a file descriptor.
     """
 
     ids: np.ndarray
     learned: np.ndarray
-    pixels: np.ndarray | None
+    pixels: Any
     source: int
     address: Address
     origin: str
     # It is not its document's first piece.
     continues: bool
     shortened: bool
+    positions: np.ndarray | None = None
+    times: tuple[float, ...] = ()
 
     @property
     def epoch(self) -> int:
@@ -88,7 +91,7 @@ class Packer:
         while piece := self._take(row, room):
             if (pixels := self._decoded(piece, row)) is None:
                 continue
-            row.segments.append(piece.decoded(np.concatenate(pixels) if pixels else None))
+            row.segments.append(piece.decoded(pixels, self.encoder.times(piece.tokens.pictures)))
             room -= len(piece.tokens)
             if not self.encoder.settings.packing or room < 2:
                 break

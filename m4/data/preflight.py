@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from m4.data.dataset import Dataset, Skip
-from m4.data.document import BadRecord, Document
+from m4.data.document import BadRecord, Document, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import describe_skips
 from m4.data.order import shuffled
@@ -65,7 +65,7 @@ def check_source(
             if isinstance(record, BadRecord):
                 raise record
             record.check(limits.max_pictures, limits.max_characters)
-            return [picture.load(limits.max_pixels).size for picture in record.pictures]
+            return [picture.stills(limits.max_pixels, limits.max_video_seconds)[0].size for picture in record.pictures]
         except UsageError as error:
             return error
 
@@ -77,7 +77,8 @@ def check_source(
         except UsageError as error:
             findings.problems.append(Skip(origin, first_line(error)))
             continue
-        findings.counts.update(documents=1, images=len(sizes))
+        videos = sum(isinstance(picture, Video) for picture in record.pictures)
+        findings.counts += Counter(documents=1, images=len(sizes) - videos, videos=videos, samples=len(record.samples))
         findings.note("characters", len(record.text))
         findings.note("pictures", len(sizes))
         findings.note("picture_width", *(width for width, _ in sizes))

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from m4.data.cutting import Tokens
-from m4.data.document import Document, Picture
+from m4.data.document import Document, Picture, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_collate
+from m4.data.pictures import PictureBytes
 from m4.distributed.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models import calling
@@ -27,7 +28,7 @@ class Predictor:
     def __init__(self, model: VLOOMForCausalLM, encoder: DocumentEncoder, device: torch.device | None = None) -> None:
         self.model, self.encoder, self.device = model, encoder, device or model.device
 
-    def inputs(self, rows: list[Tokens], side: str) -> dict[str, Tensor]:
+    def inputs(self, rows: list[Tokens], side: str) -> dict[str, Any]:
         limit = getattr(self.model.config.text_config, "max_position_embeddings", None) or 0
         if 0 < limit < max(map(len, rows)):
             raise UsageError(f"A prompt has {max(map(len, rows))} tokens, more than the model's {limit} positions.")
@@ -36,9 +37,10 @@ class Predictor:
         real = padded["tokens"] >= 0
         ids = padded["tokens"].masked_fill(~real, self.encoder.pad_id)
         inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": padded["labels"]}
-        if pixels := [self.encoder.pixels(picture) for row in rows for picture in row.pictures]:
-            inputs["pixel_values"] = self.encoder.images.normalize(torch.from_numpy(np.concatenate(pixels)))
-        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        pictures = [picture for row in rows for picture in row.pictures]
+        if views := [view for picture in pictures for view in self.encoder.pixels(picture)]:
+            inputs |= PictureBytes.of(views, self.encoder.times(pictures)).inputs(self.encoder.images)
+        return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
     def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
         """Greedily, unless `options` for the model's `generate` say otherwise."""
@@ -98,9 +100,10 @@ class Predictor:
     @torch.no_grad()
     @without_planned_attention()
     def embed(self, picture: Picture) -> Tensor:
-        """The mean of the encoder's tokens for the whole picture."""
-        pixels = self.encoder.images.normalize(torch.from_numpy(self.encoder.pixels(picture)[-1:])).to(self.device)
-        return self.model.encoder_features(pixels)[0].float().mean(0).cpu()
+        """The mean of the encoder's tokens for the whole picture, or for all of a clip's frames."""
+        views = self.encoder.pixels(picture)[0 if isinstance(picture, Video) else -1 :]
+        pixels = self.encoder.images.normalize(torch.from_numpy(views)).to(self.device)
+        return self.model.encoder_features(pixels).float().mean((0, 1)).cpu()
 
 
 def _shared_length(rows: list[Tokens]) -> int:

@@ -80,5 +80,5 @@ def same_pictures(first: list[Picture], second: list[Picture]) -> bool:
     return (
         bool(first)
         and len(first) == len(second)
-        and all(a.load() == b.load() for a, b in zip(first, second, strict=True))
+        and all(a.stills() == b.stills() for a, b in zip(first, second, strict=True))
     )

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import TextIteratorStreamer
 
-from m4.data.document import Document, Part, Picture, Text, Turn
+from m4.data.document import Document, Part, Picture, Text, Turn, Video
 from m4.errors import UsageError, extra
 from m4.evaluation.predictor import Predictor
+from m4.processing.video import VIDEO_SUFFIXES
 
 
 def conversation(history: list[dict[str, Any]], message: dict[str, Any], as_chat: bool) -> Document:
@@ -25,9 +26,13 @@ def conversation(history: list[dict[str, Any]], message: dict[str, Any], as_chat
         if as_chat and turn["role"] != role:
             parts.append(Turn(role := turn["role"]))
         # Gradio lists a turn's text and files in any order; models expect the pictures first.
-        parts += [Picture(Path(entry["file"]["path"])) for entry in turn["content"] if "file" in entry]
+        parts += [_attached(Path(entry["file"]["path"])) for entry in turn["content"] if "file" in entry]
         parts += [Text(entry["text"], learned=False) for entry in turn["content"] if entry.get("text")]
     return Document((*parts, Turn("assistant")) if as_chat else tuple(parts))
+
+
+def _attached(path: Path) -> Picture:
+    return Video(path) if path.suffix.lower() in VIDEO_SUFFIXES else Picture(path)
 
 
 def stream(predictor: Predictor, prompt: Document, max_new_tokens: int, temperature: float) -> Iterator[str]:
@@ -91,7 +96,7 @@ def chat_page(predictor: Predictor, title: str) -> Any:
         title=html.escape(title),
         chatbot=_plain_chatbot(gradio),
         textbox=gradio.MultimodalTextbox(
-            file_types=["image"], file_count="multiple", placeholder="Add pictures, and ask"
+            file_types=["image", "video"], file_count="multiple", placeholder="Add images or a video, and ask"
         ),
         additional_inputs=[
             gradio.Checkbox(

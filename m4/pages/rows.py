@@ -1,7 +1,9 @@
 """A page of rows as the model gets them: pictures in place, learned tokens highlighted."""
 
+from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, zip_longest
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -27,11 +29,19 @@ def rows_page(title: str, rows: list[Row], encoder: DocumentEncoder) -> str:
 
 
 def _stretches(segment: Segment, encoder: DocumentEncoder) -> Iterator[tuple[str, str]]:
-    processor, views = encoder.processor, iter([] if segment.pixels is None else segment.pixels)
+    processor, views = encoder.processor, [] if segment.pixels is None else segment.pixels
+    waiting: deque[Any] = deque(zip_longest(views, segment.times, fillvalue=0))
     kinds = np.select([segment.ids == processor.image_token_id, segment.learned], ["picture", "learned"], "context")
+    images, left = encoder.images, 0
     for kind, group in groupby(zip(kinds.tolist(), segment.ids.tolist(), strict=True), key=lambda token: token[0]):
         ids = [token for _, token in group]
-        if kind == "picture":
-            yield kind, thumbnail(Image.fromarray(next(views).transpose(1, 2, 0)))
-        else:
+        if kind != "picture":
             yield kind, processor.decode(ids)
+            continue
+        # A picture's tokens may stand in several lines, and one token may stand for several frames.
+        left -= len(ids)
+        while left < 0 or (waiting and waiting[0][1] > 0):
+            view, time = waiting.popleft()
+            cells = view[0].size // (images.settings.patch * images.settings.merge) ** 2
+            left += 0 if time > 0 else processor.image_seq_len or cells
+            yield kind, thumbnail(Image.fromarray(view.transpose(1, 2, 0)))

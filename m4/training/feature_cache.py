@@ -20,6 +20,7 @@ from m4.data.pictures import PictureBytes
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
 from m4.models import vision
+from m4.models.views import by_shape
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.pixels import ImageProcessor
 from m4.training.callbacks import Callback
@@ -54,20 +55,25 @@ class FeatureCache(Callback):
         self._unwritten: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def features(self, pictures: PictureBytes) -> Tensor:
+    def features(self, pictures: PictureBytes) -> Tensor | list[Tensor]:
         """On the pictures' device, in the encoder's dtype. Only what training sees is added and counted."""
-        keys, pixels = pictures.digests, pictures.stacked()
+        keys, pixels = pictures.digests, pictures.each()
         stored = {key: self._unwritten[key] if key in self._unwritten else self._read(key) for key in set(keys)}
-        found = send({key: features for key, features in stored.items() if features is not None}, pixels.device)
+        found = send(
+            {key: features for key, features in stored.items() if features is not None}, pictures.values.device
+        )
         missing = {key: pixels[index] for index, key in enumerate(keys) if key not in found}
         self._hits += self.model.training * (len(keys) - len(missing))
-        if missing:
-            normalized = self.images.normalize(torch.stack(list(missing.values())))
-            computed = vision.encode(self.model.vision_model, self.model.config.vision_config, normalized)
-            found |= zip(missing, computed, strict=True)
-            if self.model.training and self.room > computed[0].nbytes:
-                self._unwritten |= zip(missing, computed.contiguous().to("cpu", non_blocking=True), strict=True)
-        return torch.stack([found[key] for key in keys])
+        computed = by_shape(self._encoded, list(missing.values()), [each.shape for each in missing.values()])
+        found |= zip(missing, computed, strict=True)
+        for key in missing:
+            if self.model.training and self.room > found[key].nbytes:
+                self._unwritten[key] = found[key].contiguous().to("cpu", non_blocking=True)
+        features = [found[key] for key in keys]
+        return features if self.images.is_native else torch.stack(features)
+
+    def _encoded(self, pixels: Tensor, _: object) -> Tensor:
+        return vision.encode(self.model.vision_model, self.model.config.vision_config, self.images.normalize(pixels))
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         """The step has waited for the device, so all copies to the host have arrived."""

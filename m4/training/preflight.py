@@ -76,7 +76,7 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
     def decode(document: Document) -> None:
         document.check(run.data.max_pictures, run.data.max_characters)
         for picture in document.pictures:
-            picture.load(run.data.max_pixels)
+            picture.stills(run.data.max_pixels, run.data.max_video_seconds)
 
     _try_sources(run, start, decode)
     return start

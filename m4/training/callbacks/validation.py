@@ -83,7 +83,7 @@ class Validator(Collective):
             (s for s in short if len(s.question.text) < 500), self.run.settings.train.validation_samples
         ):
             try:
-                picture = ranks.together(lambda: thumbnail(sample.question.pictures[0].load()))  # noqa: B023
+                picture = ranks.together(lambda: thumbnail(sample.question.pictures[0].stills()[0]))  # noqa: B023
                 with self.run.engine.autocast():
                     (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
             except UsageError:

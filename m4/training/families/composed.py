@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from m4.data.tally import Tally
 from m4.evaluation.predictor import Predictor
 from m4.models.fusion.base import Fusion
 from m4.models.fusion.blocks import gated_blocks
+from m4.models.language.attention import takes_trees
 from m4.models.language.building import decoder_layers
 from m4.models.language.traits import LanguageTraits
 from m4.models.layout import lay_out
@@ -42,6 +44,10 @@ class Composed:
         self.has_own_code = bool(model.config.own_code)
         self._packs, self._joins_rows = self._packing()
         self._parts, self._cache, self._flops = parts_of(model), self._open_cache(), FlopCounter(model)
+        self._areas: list[int] = []
+        self.encoder.shares_pictures = self._packs and self._takes_trees()
+        if not self.encoder.shares_pictures and any(source.share_pictures for source in run.data.train):
+            logger.warning("This model cannot share a picture among samples, so each runs with a copy of its own.")
         for key, code in model.config.own_code.items():
             if code.is_stranded:
                 logger.warning(
@@ -52,15 +58,18 @@ class Composed:
                 )
 
     def collator(self, sources: list[SourceSettings]) -> Collator:
-        laying_out, hashes = partial(lay_out, self._fusion()), self._cache is not None
+        laying_out, hashes = partial(lay_out, self._fusion(), trees=True), self._cache is not None
         return Collator(self.encoder, self.run.data, sources, self._packs, self._joins_rows, laying_out, hashes)
 
     def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
-        pictures = {}
+        pictures: dict[str, Any] = {}
         if batch.pictures and self._cache:
             pictures["vision_features"] = self._cache.features(batch.pictures)
+            pictures |= batch.pictures.shapes(self.encoder.images)
         elif batch.pictures:
-            pictures["pixel_values"] = self.encoder.images.normalize(batch.pictures.stacked())
+            pictures = batch.pictures.inputs(self.encoder.images)
+        if batch.pictures and self.model.training:
+            self._areas += [height * width for height, width in batch.pictures.grids]
         output = wrapped(**batch.inputs, **pictures, num_items_in_batch=learned_tokens, z_loss=self.run.train.z_loss)
         return Losses(output.loss, output.token_losses)
 
@@ -80,7 +89,10 @@ class Composed:
 
     def flops(self, tally: Tally) -> float:
         pictures, spared = tally.total("images"), self._cache.take_hits() if self._cache else 0
-        return self._flops.count(tally.total("tokens"), tally.total("learned_tokens"), pictures, pictures - spared)
+        # Pictures at their own shape count by their mean area.
+        scale, self._areas = fmean(self._areas) / self.encoder.images.settings.size**2 if self._areas else 1, []
+        tokens = tally.total("tokens"), tally.total("learned_tokens")
+        return self._flops.count(*tokens, scale * pictures, scale * (pictures - spared))
 
     def callbacks(self) -> list[Callback]:
         gates = [Gates(self.model)] if gated_blocks(self.model) else []
@@ -103,6 +115,9 @@ class Composed:
 
     def _open_cache(self) -> FeatureCache | None:
         return open_cache(self.model, self.encoder.images, self.run.train)
+
+    def _takes_trees(self) -> bool:
+        return self._traits().attends_by_document and takes_trees(self.model.config.text_config)
 
     def _fusion(self) -> Fusion:
         return self.model.fusion

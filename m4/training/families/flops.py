@@ -36,7 +36,7 @@ class FlopCounter:
         encoder = encoder_of(model)
         self.per_encoding = config.vision_tokens * _cost(encoder) / (1 if trains(encoder) else 2)
 
-    def count(self, tokens: int, learned_tokens: int, pictures: int, encoded: int) -> float:
+    def count(self, tokens: int, learned_tokens: int, pictures: float, encoded: float) -> float:
         text = tokens * self.per_token + learned_tokens * self.per_learned_token
         return text + pictures * self.per_picture + encoded * self.per_encoding
 

@@ -16,7 +16,7 @@ from m4.code import blamed
 from m4.data.collate import Batch, Collator
 from m4.data.document import Document, Picture, Text
 from m4.data.order import Address
-from m4.data.packing import Row, Segment
+from m4.data.packing import Piece, Row, Segment
 from m4.data.settings import SourceSettings
 from m4.distributed import zero
 from m4.distributed.devices import send
@@ -49,7 +49,7 @@ class Own(Composed):
         layout = inputs.pop("layout")
         inputs |= {"num_items_in_batch": max(1, count), "z_loss": self.run.train.z_loss, "return_logits": False}
         if batch.pictures:
-            inputs["pixel_values"] = self.encoder.images.normalize(batch.pictures.stacked())
+            inputs |= batch.pictures.inputs(self.encoder.images)
         with self._documents_apart(layout) as keywords:
             found = calling.score(self.model, inputs | keywords, wrapped)
         return Losses(found.loss * (count / max(1, learned_tokens)), found.token_losses, found.scalars)
@@ -63,6 +63,9 @@ class Own(Composed):
         if self.run.train.feature_cache:
             logger.warning("The feature cache is off, because %s is given the images.", type(self.model).__name__)
         return None
+
+    def _takes_trees(self) -> bool:
+        return False
 
     def _fusion(self) -> InlineFusion:
         """Of the layout, only the documents' boundaries are used."""
@@ -117,7 +120,9 @@ class Own(Composed):
         noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
         picture = Picture(Image.fromarray(noise))
         tokens = self.encoder.whole(Document((before, picture, text) if before else (picture, text)))
-        return Segment(tokens.ids, tokens.learned, self.encoder.pixels(picture), 0, Address(0, 0, 0), "", False, False)
+        return Piece(tokens, 0, Address(0, 0, 0), "", 0).decoded(
+            [self.encoder.pixels(picture)], self.encoder.times([picture])
+        )
 
     def _losses_of_last(self, *documents: Segment) -> Tensor:
         """The documents share a row, and only the last one is learned."""

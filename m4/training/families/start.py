@@ -27,7 +27,17 @@ from m4.training.checkpoints.as_model import description_of, load_model, model_f
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
 
-_CHANGEABLE = ("freeze_", "max_tiles_per_side", "chat_template", "image_fit", "architecture", "connector")
+_CHANGEABLE = (
+    "freeze_",
+    "max_tiles_per_side",
+    "chat_template",
+    "image_fit",
+    "max_image_tokens",
+    "video_fps",
+    "max_video_frames",
+    "architecture",
+    "connector",
+)
 _VOCABULARY = ("added_tokens", "resize_token_embeddings_multiple", "resize_token_embeddings_to_32x")
 
 

@@ -1,0 +1,171 @@
+"""Many samples behind one picture."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from m4.data.collate import Collator
+from m4.data.document import Document, Picture, Text
+from m4.data.encoding import DocumentEncoder
+from m4.data.order import Address
+from m4.data.packing import Piece, Row
+from m4.data.readers import open_dataset
+from m4.data.settings import DataSettings, SourceSettings
+from m4.models.attention import attend, kernel
+from m4.models.attention.reach import Boundaries, Reach
+from m4.models.layout import lay_out
+from tests.data.test_readers import brief, folder
+from tests.distributed.test_engines import SHARDED, cut_back
+from tests.forks import command, launch
+from tests.runs import column, metrics, train, write_jsonl
+from tests.tiny import FUSIONS, gradients, picture
+
+__all__ = ["folder"]
+CAPTIONS = ["A photo of a red circle", "A", "A photo of the large blue triangle and the cross"]
+
+
+@given(st.lists(st.tuples(st.integers(1, 70), st.integers(0, 70)), min_size=1, max_size=6), st.sampled_from([None, 5]))
+def test_attention_with_more_keys_than_queries(sizes, window):
+    queries, keys = Boundaries.of(own for own, _ in sizes), Boundaries.of(map(sum, sizes))
+    states = [torch.randn(sum(each.lengths), 2, 8) for each in (queries, keys, keys)]
+    reach = Reach(queries, keys, True, window)
+    assert_close(attend(*states, reach, 0.3), kernel.reference(*states, reach, 0.3))
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"family": "gemma2"},
+        {"family": "gpt2"},
+        {"image_markup": "llava"},
+        {"hide_image_after_eos": True},
+        {"image_fit": "native"},
+    ],
+    ids=str,
+)
+def test_the_loss_and_gradients_are_those_of_separate_samples(backbones, fusion, settings):
+    model, processor = backbones.compose(fusion=fusion, freeze_vision_layers=False, **settings)
+    encoder = DocumentEncoder(processor, DataSettings(train=["a"], seq_len=200))
+    groups = [
+        [Document((image, Text(text))) for text in CAPTIONS]
+        for image in (Picture(picture(0)), Picture(picture(1, (9, 30))))
+    ]
+    pieces = [piece for group in groups for piece in encoder.pieces(Document(group[0].parts, samples=tuple(group)))]
+    row = Row(
+        [Piece(piece, 0, Address(0, 0, 0), "", 0).decoded([encoder.pixels(piece.pictures[0])], ()) for piece in pieces]
+    )
+    collate = Collator(
+        encoder,
+        encoder.settings,
+        encoder.settings.train,
+        lay_out=lambda **given: lay_out(model.fusion, **given, trees=True),
+    )
+    batch = collate([row])
+    assert len(batch.pictures.grids) == 2
+    loss = model(**batch.inputs, **batch.pictures.inputs(encoder.images), num_items_in_batch=1).loss
+    loss.backward()
+    found, expected = gradients(model), 0
+    for sample in (sample for group in groups for sample in group):
+        alone = processor(text=f"<image>{sample.text}</s>", images=sample.pictures[0].load(), return_tensors="pt")
+        count = len(processor.tokenizer.encode(sample.text + "</s>"))
+        logits = model(**alone).logits[0, -count - 1 : -1]
+        expected += torch.nn.functional.cross_entropy(logits, alone.input_ids[0, -count:], reduction="sum")
+    expected.backward()
+    assert_close(loss, expected)
+    assert_close(found, gradients(model), atol=2e-3, rtol=1e-3)
+
+
+def test_each_layout_gives_its_samples(folder):
+    def samples(path):
+        records = open_dataset(SourceSettings(path=path, share_pictures=True)).records()
+        return [[brief(sample) for sample in record.separate()] for _, record in records]
+
+    def written(name, content):
+        (folder / name).write_text(json.dumps(content))
+        return folder / name
+
+    captions, asked = [[[0, "A"], [0, "B"]]], [[["user:", 0, f"(Q{n})", "assistant:", f"A{n}"] for n in (0, 1)]]
+    assert samples(write_jsonl(folder / "a.jsonl", [{"image": "0.png", "captions": ["A", "B"]}])) == captions
+    notes = [{"image_id": 1, "caption": text} for text in "AB"]
+    assert (
+        samples(written("coco.json", {"images": [{"id": 1, "file_name": "0.png"}], "annotations": notes})) == captions
+    )
+    entry = {"filename": "0.png", "split": "train", "sentences": [{"raw": text} for text in "AB"]}
+    assert samples(written("karpathy.json", {"images": [entry]})) == captions
+    pairs = [{"user": f"Q{n}", "assistant": f"A{n}"} for n in (0, 1)]
+    assert samples(write_jsonl(folder / "a.jsonl", [{"images": ["0.png"], "texts": pairs}])) == asked
+    (folder / "0.png").rename(folder / "COCO_val2014_000000000007.jpg")
+    written("val2014_questions.json", {"questions": [{"question_id": n, "question": f"Q{n}"} for n in (0, 1)]})
+    answers = [{"question_id": n, "image_id": 7, "answers": [{"answer": f"A{n}"}, {"answer": "other"}]} for n in (0, 1)]
+    assert samples(written("val2014_annotations.json", {"data_subtype": "val2014", "annotations": answers})) == asked
+
+
+@pytest.fixture
+def questions(tmp_path):
+    """Pictures of several shapes, and one record without any."""
+    records = [{"images": [], "texts": [{"user": "A", "assistant": "red"}]}]
+    for number in range(9):
+        picture(number, (4 + 4 * number, 40 - 4 * number)).save(tmp_path / f"{number}.png")
+        records.append(
+            {"images": [f"{number}.png"], "texts": [{"user": text, "assistant": f"{number}"} for text in CAPTIONS]}
+        )
+    return write_jsonl(tmp_path / "questions.jsonl", records)
+
+
+@pytest.mark.parametrize("family", ["llama", "falcon"])
+def test_a_run_learns_what_separate_records_would_teach(config, backbones, questions, tmp_path, family, capsys):
+    rows = [json.loads(line) for line in questions.read_text().splitlines()]
+    separate = write_jsonl(
+        tmp_path / "separate.jsonl", [row | {"texts": [pair]} for row in rows for pair in row["texts"]]
+    )
+    common = (
+        "train.steps=null",
+        "train.epochs=2",
+        "data.seq_len=250",
+        "train.global_batch_size=10",
+        "train.schedule=constant",
+    )
+    common += "model.fusion=inline", f"model.language_model_name={backbones.language(family)}", "train.lr=0"
+    shared = train(config, tmp_path / "shared", *common, f"data.train=[{{path: {questions}, share_pictures: true}}]")
+    apart = train(config, tmp_path / "apart", *common, f"data.train=[{separate}]")
+
+    def total(lines):
+        return sum(line["loss"] * line["learned_tokens"] for line in lines)
+
+    assert total(shared) == pytest.approx(total(apart), rel=1e-5)
+    assert sum(column(shared, "images")) == (18 if family == "llama" else 54)
+    assert ("cannot share a picture" in capsys.readouterr().err) == (family == "falcon")
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_shared_native_pictures_resume_under_zero3_and_from_the_feature_cache(config, questions, tmp_path, fusion):
+    words = [
+        f"data.train=[{{path: {questions}, share_pictures: true}}]",
+        "data.seq_len=150",
+        "train.steps=7",
+        f"model.fusion={fusion}",
+    ]
+    words += ["model.image_fit=native", "model.pixel_shuffle_factor=2", "train.micro_batch_size=2"]
+    words += ["model.freeze_vision_layers=false"] * (fusion == "inline")
+    expected = column(train(config, tmp_path / "one", *words))
+    cut_back(tmp_path / "one", tmp_path / "two", 4)
+    code, output = launch(
+        command,
+        "train",
+        config,
+        *words,
+        *SHARDED,
+        f"train.output_dir={tmp_path / 'two'}",
+        ranks=2,
+        log=tmp_path / "log",
+    )
+    assert code == 0, output
+    assert column(metrics(tmp_path / "two")) == pytest.approx(expected, abs=1e-4)
+    cached = train(config, tmp_path / "cached", *words, f"train.feature_cache={tmp_path / 'cache'}")
+    assert column(cached) == pytest.approx(expected, abs=1e-5)
