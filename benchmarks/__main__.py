@@ -146,8 +146,26 @@ def reading(measure: Measure, tolerance: float) -> Rows:
     yield row("An epoch over HTTP with faults: bytes sent, over the tars'", results, "{sent:.2f}", "1.1")
 
 
+def video(measure: Measure, tolerance: float) -> Rows:
+    measure("media.write_clips")
+    long, short = (measure("media.frames", minutes) for minutes in (10, 1))
+    for key, unit in (("seconds", "seconds"), ("mib", "MiB")):
+        yield compared(
+            f"8 frames of a 10-minute clip, {unit}, against a 1-minute one", long[key], short[key], "under 2", 2
+        )
+
+
+def sharing(measure: Measure, tolerance: float) -> Rows:
+    shared, separate = (measure("media.questions", is_shared) for is_shared in (1, 0))
+    agree([shared["loss"]], [separate["loss"]], tolerance)
+    yield compared(
+        "SmolVLM-256M, samples/s with share_pictures, against without", shared["speed"], separate["speed"], "2.5", 2
+    )
+
+
 CASES = {
-    case.__name__: case for case in (pretraining, finetuning, decoding, loading, reading, ranking, scaling, saving)
+    case.__name__: case
+    for case in (pretraining, finetuning, decoding, loading, reading, ranking, scaling, saving, video, sharing)
 }
 
 

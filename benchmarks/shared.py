@@ -90,7 +90,7 @@ def picture_mask(ids: torch.Tensor, image_id: int, pictures: int) -> torch.Tenso
 def train_ours(run: RunSettings) -> dict:
     train(run)
     lines = read_lines(Path(run.train.output_dir, "metrics.jsonl"))
-    keys = ("loss", "tokens", "seconds", "data_seconds", "mfu")
+    keys = ("loss", "tokens", "learned_tokens", "seconds", "data_seconds", "mfu")
     return {key: [line[key] for line in lines] for key in keys} | {"peak_gib": lines[-1]["peak_gib"]}
 
 
