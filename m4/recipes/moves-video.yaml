@@ -17,7 +17,7 @@ data:
   train: [data/moves/train]
 train:
   output_dir: runs/moves-video
-  epochs: 5
+  epochs: 8
   global_batch_size: 2
   micro_batch_size: 2
   lr: 5.0e-4

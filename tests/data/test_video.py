@@ -194,7 +194,7 @@ def test_the_commands_take_clips(config, tmp_path, capsys):
     )
     assert (tmp_path / "a.jsonl").read_text().count("origin") == 4 and "error" not in (tmp_path / "a.jsonl").read_text()
     capsys.readouterr()
-    assert vloom("eval", tmp_path / "run", tmp_path / "clips", "--task", "loss", "--json") == 0
+    assert vloom("eval", tmp_path / "run", tmp_path / "clips", "--task", "perplexity", "--json") == 0
     assert "blind" in capsys.readouterr().out
     asked = conversation([], {"files": [tmp_path / "clips/0.mp4"], "text": ""}, True)
     assert asked.parts == (Turn("user"), Video(tmp_path / "clips/0.mp4"), Turn("assistant"))
