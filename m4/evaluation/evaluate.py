@@ -19,6 +19,7 @@ from m4.errors import UsageError, first_line
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, read_samples
 from m4.evaluation.shots import Shots
+from m4.evaluation.stock import predictor_for
 from m4.evaluation.tasks import TASKS, Generate, Prediction, Task
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
@@ -91,7 +92,7 @@ class Evaluation:
         def problem(sample: Sample) -> Skip | None:
             try:
                 for picture in sample.document.pictures:
-                    picture.load(encoder.settings.max_pixels)
+                    picture.stills(encoder.settings.max_pixels, encoder.settings.max_video_seconds)
                 encoder.pieces(sample.document)
             except UsageError as error:
                 return Skip(sample.origin, first_line(error))
@@ -138,4 +139,4 @@ class Evaluation:
 def _predictor(model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device | None = None) -> Predictor:
     positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
     settings = EncodingSettings(seq_len=min(positions, 8192), fast_jpeg=False)
-    return Predictor(model, DocumentEncoder(processor, settings), device)
+    return predictor_for(model, processor, settings, device)

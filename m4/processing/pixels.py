@@ -62,8 +62,7 @@ class ImageProcessor:
 
     def fit_frames(self, frames: Sequence[Image.Image]) -> Tensor:
         """A clip as (frames, 3, height, width) bytes. Frames are not tiled, and all get the first one's shape."""
-        whole = {"split": False, "longest_edge": self.settings.frame_edge or self.settings.size}
-        fitter = ImageProcessor(self.settings.model_copy(update=whole))
+        fitter = ImageProcessor(self.settings.model_copy(update={"split": False}))
         return torch.cat([fitter.fit(frame, frames[0].size) for frame in frames])
 
     def fit(self, image: Image.Image, true_size: tuple[int, int] | None = None) -> Tensor:

@@ -131,9 +131,9 @@ def test_text_sees_every_frame_in_order_and_training_gets_a_prompts_inputs(backb
 def test_smolvlm_gets_transformers_ids_and_logits_for_the_same_frames(tmp_path):
     stock, still = save_idefics3(tmp_path, "SmolVLM")
     square = {"longest_edge": 16}
-    videos = hf.SmolVLMVideoProcessor(size=square, max_image_size=square, resample=3)
+    videos = hf.SmolVLMVideoProcessor(size={"longest_edge": 48}, max_image_size=square, resample=3)
     their_processor = hf.SmolVLMProcessor(
-        hf.SmolVLMImageProcessor(size=square, max_image_size=square, resample=3),
+        hf.SmolVLMImageProcessor(size={"longest_edge": 48}, max_image_size=square, resample=3),
         still.tokenizer,
         videos,
         image_seq_len=4,
@@ -195,7 +195,8 @@ def test_the_commands_take_clips(config, tmp_path, capsys):
     assert (tmp_path / "a.jsonl").read_text().count("origin") == 4 and "error" not in (tmp_path / "a.jsonl").read_text()
     capsys.readouterr()
     assert vloom("eval", tmp_path / "run", tmp_path / "clips", "--task", "perplexity", "--json") == 0
-    assert "blind" in capsys.readouterr().out
+    report = json.loads(capsys.readouterr().out)
+    assert report["samples"] == 4 and report["blind_metrics"] != report["metrics"]
     asked = conversation([], {"files": [tmp_path / "clips/0.mp4"], "text": ""}, True)
     assert asked.parts == (Turn("user"), Video(tmp_path / "clips/0.mp4"), Turn("assistant"))
     with pytest.raises(UsageError, match="video where only a picture"):

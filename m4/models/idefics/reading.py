@@ -103,8 +103,7 @@ def _from_idefics3(theirs: PreTrainedConfig, tokenizer: Any, preprocessing: dict
         **{name: preprocessing[f"image_{name}"] for name in ("mean", "std") if f"image_{name}" in preprocessing},
     }
     if sampling := preprocessing.get("video_sampling"):
-        edge_of_frames = (sampling.get("video_size") or {}).get("longest_edge")
-        settings |= {"video_fps": sampling["fps"], "max_frames": sampling["max_frames"], "frame_edge": edge_of_frames}
+        settings |= {"video_fps": sampling["fps"], "max_frames": sampling["max_frames"]}
     return VLOOMConfig(
         text_config=text,
         vision_config=encoder,

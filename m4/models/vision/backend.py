@@ -26,8 +26,6 @@ class ImageSettings(Settings):
     max_tokens: PositiveInt = 256
     video_fps: PositiveFloat = 1.0
     max_frames: PositiveInt = 16
-    # With tiles, what a frame's long edge is scaled to before it is stretched. Default: size.
-    frame_edge: PositiveInt | None = None
     longest_edge: PositiveInt | None = None
     split: bool = True
     # The picture is scaled to size / crop_fraction before the centre is cropped.
