@@ -126,3 +126,7 @@ def zero3_hidden() -> Iterator[None]:
         yield
     finally:
         hf_deepspeed._hf_deepspeed_config_weak_ref = reference
+
+
+def activation_checkpointing_on(model: Any) -> None:
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()

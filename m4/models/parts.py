@@ -18,7 +18,14 @@ def is_own(model_class: type) -> bool:
     return model_class.__module__ != "m4.models.vloom"
 
 
-def encoder_of(model: nn.Module) -> Any:
+def is_stock(model: Any) -> bool:
+    """Whether it is one of transformers' own vision-language models."""
+    return type(model).__module__.startswith("transformers.")
+
+
+def encoder_of(model: Any) -> Any:
+    if is_stock(model):
+        return model.get_encoder(modality="image")
     return next(filter(vision.is_encoder, model.modules()), getattr(model, "vision_model", None))
 
 
@@ -37,6 +44,9 @@ def parts_of(model: Any) -> dict[str, str]:
     added = getattr(embedding, "additional_embedding", None), getattr(head, "additional_fc", None)
     # Later entries win, so a head that is tied to the embedding is part of the language model.
     holders = [("language", language), ("lm_head", head), ("language", embedding), ("vision", encoder_of(model))]
+    if is_stock(model):
+        # Qwen's keep their projector inside the encoder.
+        holders += [("connector", module) for name, module in encoder_of(model).named_children() if "merger" in name]
     part_of = {
         id(tensor): part
         for part, holder in [*holders, *(("added_tokens", rows) for rows in added)]
@@ -91,6 +101,8 @@ def trains(module: nn.Module) -> bool:
 def _tables(model: Any) -> tuple[Any, Any]:
     if (language := language_model_of(model)) is None:
         return None, None
+    if is_stock(model):
+        return model.get_input_embeddings(), model.get_output_embeddings()
     return language.get_input_embeddings(), language.get_output_embeddings() or getattr(model, "lm_head", None)
 
 

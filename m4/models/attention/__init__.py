@@ -14,7 +14,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    obstacle = kernel.obstacle(query, value)
+    obstacle = "the model makes masks of its own" if reach.masks else kernel.obstacle(query, value)
     if obstacle is None:
         return kernel.attend(query, key, value, reach, scale)
     return _attend_by_blocks(query, key, value, reach, scale, obstacle)

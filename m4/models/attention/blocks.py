@@ -53,6 +53,8 @@ def _say_once(obstacle: str) -> None:
 
 def _plan(reach: Reach, device: torch.device) -> list[Block]:
     sizes = list(zip(reach.queries.lengths, reach.keys.lengths, strict=True))
+    if reach.masks:
+        return [Block(1, *size, mask=mask) for size, mask in zip(sizes, reach.masks, strict=True)]
     if len(set(sizes)) == 1:
         count, (queries, keys) = len(sizes), sizes[0]
         mask = _nearby(queries, keys, reach, device) if _needs_a_mask(queries, keys, reach) else None

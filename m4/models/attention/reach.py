@@ -52,5 +52,7 @@ class Reach:
     causal: bool = False
     # How many of the latest keys a causal query sees, its own included.
     window: int | None = None
+    # In place of those rules, for each sequence a (1, 1, queries, keys) mask that a stock model has made.
+    masks: list[Tensor] | None = None
     # What `by_blocks` worked out for the first layer, kept for the others.
     plans: dict[torch.device, Any] = field(default_factory=dict)

@@ -63,7 +63,7 @@ def measure_traits(model: PreTrainedModel) -> LanguageTraits:
         # Only our attention counts chunks from a document's start, rather than from the row's.
         miscounts = getattr(config, "attention_chunk_size", None) and attention not in BY_DOCUMENT.values()
         isolates = not miscounts and _isolates_documents(model, ids)
-        transform = _logit_transform(model, ids[:, :2])
+        transform = logit_transform_of(model, ids[:, :2])
     by_document = isolates and (takes_boundaries(model.config) or "flex" in attention_of(model.config))
     # Llama 4 scales queries by their place in the row, from this one on.
     longest = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
@@ -166,7 +166,7 @@ def _short_sighted(config: PreTrainedConfig) -> Iterator[None]:
         config.update(before)
 
 
-def _logit_transform(model: PreTrainedModel, ids: Tensor) -> LogitTransform | None:
+def logit_transform_of(model: PreTrainedModel, ids: Tensor) -> LogitTransform | None:
     """Make the head put out known values, and see what the model turns them into."""
     known = torch.tensor([2.0**-20, 2.0**60, -40.0, -1.5, 0.25, 3.0, 25.0], device=ids.device)
     head_inputs = []

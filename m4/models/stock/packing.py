@@ -1,0 +1,77 @@
+"""Packing for a model that knows nothing of it.
+
+The model is given a padded row for each document, and works out their embeddings, positions and any masks in its own
+way. Where it hands those to its language model, the padding is taken out and the rows are laid end to end.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from m4.models.attention.reach import Boundaries, Reach
+from m4.models.language.attention import kept_apart
+from m4.models.loss import IGNORE_INDEX
+
+
+@dataclass
+class Rows:
+    """Of a batch that is padded on the right. Tokens are numbered through all rows."""
+
+    documents: Boundaries
+    real: Tensor
+    learned: Tensor
+    # The token before each learned one, among the tokens that the language model runs on.
+    predicting: Tensor
+    are_packed: bool
+
+    @classmethod
+    def of(cls, attention_mask: Tensor, labels: Tensor, *, are_packed: bool) -> "Rows":
+        real, learned = (flags.flatten().nonzero()[:, 0] for flags in (attention_mask, labels != IGNORE_INDEX))
+        places = torch.searchsorted(real, learned) if are_packed else learned
+        return cls(Boundaries.of(attention_mask.sum(1).tolist()), real, learned, places - 1, are_packed)
+
+
+@contextmanager
+def packed(language_model: Any, rows: Rows) -> Iterator[None]:
+    """Inside, its output is one row, with no padding."""
+    with patch.object(
+        language_model, "forward", partial(_forward, language_model.forward, language_model.config, rows)
+    ):
+        yield
+
+
+def _forward(forward: Callable[..., Any], config: Any, rows: Rows, **inputs: Any) -> Any:
+    count, length = shape = inputs["inputs_embeds"].shape[:2]
+
+    def joined(value: Tensor, dim: int = 0) -> Tensor:
+        return value.flatten(dim, dim + 1).index_select(dim, rows.real).unsqueeze(dim)
+
+    positions, masks = inputs.pop("position_ids", None), inputs.pop("attention_mask", None)
+    positions = torch.arange(length, device=rows.real.device) if positions is None else positions
+    inputs.pop("cache_position", None)
+    inputs = {
+        name: joined(value) if isinstance(value, Tensor) and value.shape[:2] == shape else value
+        for name, value in inputs.items()
+    }
+    # Multimodal rotary positions have a leading dimension for time, height and width.
+    positions = positions.expand(*positions.shape[:-2], count, length)
+    inputs["position_ids"] = joined(positions, positions.ndim - 2)
+    with kept_apart(config, rows.documents, torch.ones_like(rows.real, dtype=torch.bool)[None]) as keywords:
+        if isinstance(masks, dict):
+            keywords["attention_mask"] = {kind: _reach(mask, rows.documents) for kind, mask in masks.items()}
+        return forward(**inputs | keywords)
+
+
+def _reach(mask: Tensor | None, documents: Boundaries) -> Reach:
+    """Each document's corner of a mask, in which a picture's tokens may see each other."""
+    if mask is None:
+        return Reach(documents, documents, causal=True)
+    allowed = (mask if mask.dtype == torch.bool else mask == 0).expand(len(documents.lengths), -1, -1, -1)
+    corners = [allowed[row : row + 1, :, :length, :length] for row, length in enumerate(documents.lengths)]
+    return Reach(documents, documents, masks=corners)
