@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +12,11 @@ from m4.data.settings import EncodingSettings
 from m4.models.views import STILL
 from m4.processing import chat
 from m4.processing.images import load_image
-from m4.processing.processor import VLOOMProcessor
 from m4.processing.spans import Span, SpanTokenizer
 
 
 class DocumentEncoder:
-    def __init__(self, processor: VLOOMProcessor, settings: EncodingSettings) -> None:
+    def __init__(self, processor: Any, settings: EncodingSettings) -> None:
         self.settings = settings
         self.processor = processor
         self.images = processor.image_processor
@@ -55,6 +55,12 @@ class DocumentEncoder:
         enough = self.images.smallest_edge if self.settings.fast_jpeg else None
         return self.images.fit(load_image(picture.content(), self.settings.max_pixels, enough)).numpy()
 
+    def decoded(self, tokens: Tokens) -> Any:
+        """All of its pictures' views, as (3, height, width) bytes, in one array if they have one shape."""
+        pixels = [self.pixels(picture) for picture in tokens.pictures]
+        is_even = len({views.shape[1:] for views in pixels}) == 1
+        return np.concatenate(pixels) if is_even else [view for views in pixels for view in views]
+
     def times(self, pictures: Sequence[Picture]) -> tuple[float, ...]:
         """Those of the frames, for a model that is told them beside the text."""
         clips = (each.clip.times if isinstance(each, Video) and each.clip else (STILL,) for each in pictures)
@@ -63,6 +69,9 @@ class DocumentEncoder:
     def _sampled(self, video: Video) -> Video:
         limits = self.settings
         return video if video.clip else video.sampled(self.images.settings, limits.max_pixels, limits.max_video_seconds)
+
+    def _all_written(self, pictures: list[Picture]) -> list[tuple[Picture, str]]:
+        return [self._written(picture) for picture in pictures]
 
     def _written(self, picture: Picture) -> tuple[Picture, str]:
         if isinstance(picture, Video):
@@ -96,10 +105,10 @@ class DocumentEncoder:
     def runs(self, document: Document) -> list[Tokens]:
         """The text between pictures, and each picture with both of its boundaries."""
         spans: list[Span] = []
-        pictures, remaining = {}, iter(document.pictures)
+        pictures, remaining = {}, iter(self._all_written(document.pictures))
         for span in self._spans(document):
             if span is None:
-                pictures[len(spans)], written = self._written(next(remaining))
+                pictures[len(spans)], written = next(remaining)
                 span = Span(written, markup=True)
             spans.append(span)
         ids, owners = self.tokenize(spans)

@@ -27,16 +27,15 @@ class Piece:
     # Which of its document's pieces this is.
     number: int
 
-    def decoded(self, pixels: list[np.ndarray], times: tuple[float, ...]) -> "Segment":
-        tokens, is_even = self.tokens, len({views.shape[1:] for views in pixels}) == 1
-        views = np.concatenate(pixels) if is_even else [view for views in pixels for view in views] or None
-        place = self.source, self.address, self.origin, self.number > 0
+    def decoded(self, encoder: DocumentEncoder) -> "Segment":
+        tokens, place = self.tokens, (self.source, self.address, self.origin, self.number > 0)
+        views, times = encoder.decoded(tokens) if tokens.pictures else None, encoder.times(tokens.pictures)
         return Segment(tokens.ids, tokens.learned, views, *place, tokens.shortened, tokens.positions, times)
 
 
 @dataclass
 class Segment:
-    """A piece as it goes to the model: its pictures decoded to (3, height, width) bytes, in one array if they can be.
+    """A piece as it goes to the model: its pictures decoded by `DocumentEncoder.decoded`.
 
     Arrays, because every tensor that leaves a worker holds a file descriptor.
     """
@@ -89,9 +88,9 @@ class Packer:
     def next_row(self) -> Row:
         row, room = Row(), self.encoder.settings.seq_len
         while piece := self._take(row, room):
-            if (pixels := self._decoded(piece, row)) is None:
+            if (segment := self._decoded(piece, row)) is None:
                 continue
-            row.segments.append(piece.decoded(pixels, self.encoder.times(piece.tokens.pictures)))
+            row.segments.append(segment)
             room -= len(piece.tokens)
             if not self.encoder.settings.packing or room < 2:
                 break
@@ -103,10 +102,10 @@ class Packer:
         while self.pending and self._decoded(self.pending[0], row) is None:
             self._fill(row, 1)
 
-    def _decoded(self, piece: Piece, row: Row) -> list[np.ndarray] | None:
-        """A piece's pictures. If one is bad, the rest of its record is dropped, and noted in `row`."""
+    def _decoded(self, piece: Piece, row: Row) -> Segment | None:
+        """If a picture is bad, the rest of its record is dropped, and noted in `row`."""
         try:
-            return [self.encoder.pixels(picture) for picture in piece.tokens.pictures]
+            return piece.decoded(self.encoder)
         except UsageError as error:
             row.skips.append(Skip(piece.origin, first_line(error), piece.source))
             row.undecodable[piece.source] += 1

@@ -29,9 +29,12 @@ def rows_page(title: str, rows: list[Row], encoder: DocumentEncoder) -> str:
 
 
 def _stretches(segment: Segment, encoder: DocumentEncoder) -> Iterator[tuple[str, str]]:
-    processor, views = encoder.processor, [] if segment.pixels is None else segment.pixels
+    # What a stock model's processor has made of a picture cannot be shown, so its tokens are.
+    processor, views = encoder.processor, segment.pixels if isinstance(segment.pixels, list | np.ndarray) else []
     waiting: deque[Any] = deque(zip_longest(views, segment.times, fillvalue=0))
-    kinds = np.select([segment.ids == processor.image_token_id, segment.learned], ["picture", "learned"], "context")
+    kinds = np.select(
+        [(segment.ids == processor.image_token_id) & bool(waiting), segment.learned], ["picture", "learned"], "context"
+    )
     images, left = encoder.images, 0
     for kind, group in groupby(zip(kinds.tolist(), segment.ids.tolist(), strict=True), key=lambda token: token[0]):
         ids = [token for _, token in group]

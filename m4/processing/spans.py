@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from m4.errors import UsageError
-from m4.models.language.tokens import MARKUP
+from m4.models.language.tokens import IMAGE, MARKUP
 
 # Unicode sets these aside for a program's private use.
 _OPEN, _CLOSE, _ESCAPE = "\ufdd0", "\ufdd1", "\ufdd2"
@@ -57,7 +57,8 @@ class SpanTokenizer:
 
     def escape(self, literal: str) -> str:
         """Text that stays literal inside a span of markup."""
-        return self._special.sub(lambda found: _ESCAPE.join(found[0]), literal)
+        # Chats mark their pictures with IMAGE, whatever the tokenizer calls one.
+        return self._special.sub(lambda found: _ESCAPE.join(found[0]), literal).replace(IMAGE, _ESCAPE.join(IMAGE))
 
     def leading_special(self, markup: str) -> int:
         """Where the special token ends that `markup` starts with, after any white space; 0 if there is none."""

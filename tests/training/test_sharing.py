@@ -57,9 +57,7 @@ def test_the_loss_and_gradients_are_those_of_separate_samples(backbones, fusion,
         for image in (Picture(picture(0)), Picture(picture(1, (9, 30))))
     ]
     pieces = [piece for group in groups for piece in encoder.pieces(Document(group[0].parts, samples=tuple(group)))]
-    row = Row(
-        [Piece(piece, 0, Address(0, 0, 0), "", 0).decoded([encoder.pixels(piece.pictures[0])], ()) for piece in pieces]
-    )
+    row = Row([Piece(piece, 0, Address(0, 0, 0), "", 0).decoded(encoder) for piece in pieces])
     collate = Collator(
         encoder,
         encoder.settings,

@@ -1,0 +1,138 @@
+"""Encoding and collating for transformers' own vision-language models, through their processors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from m4.data.collate import Batch, Collator
+from m4.data.cutting import Tokens
+from m4.data.document import BadRecord, Document, Picture, Text, Turn, Video
+from m4.data.encoding import DocumentEncoder
+from m4.data.order import Address
+from m4.data.packing import Piece, Row, Segment
+from m4.data.settings import EncodingSettings
+from m4.models.stock.packing import Rows
+from m4.processing.spans import Span
+from m4.processing.stock import Processed, Shown, StockProcessor
+from m4.processing.video import Clip
+
+# No processor refuses a picture of this size.
+BLANK = Image.new("RGB", (64, 64))
+
+
+class StockEncoder(DocumentEncoder):
+    processor: StockProcessor
+
+    def __init__(self, processor: StockProcessor, settings: EncodingSettings) -> None:
+        super().__init__(processor, settings)
+        self.shares_pictures = False
+        self._written_for, self._around = lru_cache(1024)(self._written_for_blanks), processor.around("image")
+
+    def decoded(self, tokens: Tokens) -> Processed:
+        limit = self.settings.max_pixels
+        shown: list[Shown] = [
+            (each.clip, each.frames(limit)) if isinstance(each, Video) and each.clip else each.load(limit)
+            for each in tokens.pictures
+        ]
+        processed = self.processor.processed(shown)
+        expected, _ = self.tokenize([Span(text, markup=True) for text in processed.written])
+        marks = [self.processor.tokenizer.convert_tokens_to_ids(token) for token in self.processor.tokens.values()]
+        if np.isin(expected, marks).sum() != np.isin(tokens.ids, marks).sum():
+            raise BadRecord("It is longer than seq_len, and its images take other tokens once it is cut.")
+        return processed
+
+    def filler(self, *, is_video: bool = False) -> Segment:
+        """A document of no source, with a blank picture or clip and nothing to learn."""
+        shown = Video([BLANK] * 2) if is_video else Picture(BLANK)
+        tokens = self.whole(Document((Turn("user"), shown, Text(".", False))))
+        return Piece(tokens, -1, Address(0, 0, 0), "", 0).decoded(self)
+
+    def model_inputs(self, ids: np.ndarray, processed: Sequence[Processed]) -> dict[str, torch.Tensor]:
+        """The processor's outputs for a batch. Those of unequal size are padded with zeros, as its own batches are."""
+        inputs = {}
+        for name in dict.fromkeys(name for each in processed for name in each.arrays):
+            arrays = [each.arrays[name] for each in processed if name in each.arrays]
+            shape = np.max([array.shape for array in arrays], axis=0)
+            padding = ([(0, 0), *((0, more) for more in (shape - array.shape)[1:])] for array in arrays)
+            inputs[name] = np.concatenate([np.pad(*pair) for pair in zip(arrays, padding, strict=True)])
+        for name in self._sample.kinds:
+            inputs[name] = np.zeros_like(ids)
+            for token, kind in {pair for each in processed for pair in each.kinds[name].items() if pair[1]}:
+                inputs[name][ids == token] = kind
+        return {name: torch.from_numpy(array) for name, array in inputs.items()}
+
+    @cached_property
+    def _sample(self) -> Processed:
+        return self.processor.processed([BLANK])
+
+    @cached_property
+    def _stacks_clips(self) -> bool:
+        """If so, all clips of a batch need the same number of frames."""
+        arrays = self.processor.processed([(Clip(2, BLANK.size, (0, 1), 1), [BLANK] * 2)]).arrays
+        return "pixel_values_videos" in arrays and arrays["pixel_values_videos"].ndim == 5
+
+    def _sampled(self, video: Video) -> Video:
+        video = super()._sampled(video)
+        if video.clip and self._stacks_clips:
+            chosen = np.linspace(0, len(video.clip.times) - 1, self.images.settings.max_frames).round().astype(int)
+            return replace(video, clip=replace(video.clip, times=tuple(video.clip.times[index] for index in chosen)))
+        return video
+
+    def _all_written(self, pictures: list[Picture]) -> list[tuple[Picture, str]]:
+        pictures = [self._sampled(each) if isinstance(each, Video) else each for each in pictures]
+        shapes = tuple(
+            each.clip if isinstance(each, Video) else each.size(self.settings.max_pixels) for each in pictures
+        )
+        return list(zip(pictures, self._written_for(shapes), strict=True)) if pictures else []
+
+    def _written_for_blanks(self, shapes: tuple[Any, ...]) -> list[str]:
+        """Tokens follow from sizes, so nothing is decoded while a document waits to be packed."""
+        blanks: list[Shown] = [
+            (shape, [Image.new("RGB", shape.size)] * len(shape.times))
+            if isinstance(shape, Clip)
+            else Image.new("RGB", shape)
+            for shape in shapes
+        ]
+        return self.processor.processed(blanks).written
+
+    def _spans(self, document: Document) -> list[Span | None]:
+        """Outside a chat, a picture gets what the template would write around it. A clip's text has that already."""
+        spans, pictures = [], iter(document.pictures)
+        for span in super()._spans(document):
+            if span is None and not document.is_chat and not isinstance(next(pictures), Video):
+                before, after = self._around
+                spans += [Span(before, markup=True), None, Span(after, markup=True)]
+            else:
+                spans.append(span)
+        return spans
+
+
+@dataclass(frozen=True)
+class StockCollator(Collator):
+    """Each document has a padded row. With `joins_rows`, the language model will run on them end to end."""
+
+    encoder: StockEncoder
+    # For a trainer that may have to add rows.
+    keeps_segments: bool = False
+
+    def __call__(self, rows: list[Row], more: Sequence[Segment] = ()) -> Batch:
+        segments = [*(segment for row in rows for segment in row.segments), *more]
+        if self.filler and all(segment.pixels is None for segment in segments):
+            segments.append(self.filler)
+        tokens, sources = self._tokens([[segment] for segment in segments])
+        del tokens["position_ids"]
+        inputs: dict[str, Any] = {name: torch.from_numpy(values) for name, values in tokens.items()}
+        inputs |= self.encoder.model_inputs(tokens["input_ids"], [each.pixels for each in segments if each.pixels])
+        inputs["rows"] = Rows.of(inputs["attention_mask"], inputs["labels"], are_packed=self.joins_rows)
+        inputs["loss_weights"] = torch.tensor([source.loss_weight for source in self.sources])[
+            torch.from_numpy(sources)
+        ]
+        inputs |= {"segments": segments} if self.keeps_segments else {}
+        tally = self._tally(rows, sources, tokens["labels"])
+        tally.positions = len(inputs["rows"].real) if self.joins_rows else sources.size
+        return Batch(inputs, None, torch.from_numpy(sources), tally)
