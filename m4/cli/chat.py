@@ -13,12 +13,11 @@ def chat(
     trust_remote_code: Trust = False,
 ) -> None:
     """Talk to a model on a local page."""
-    from m4.data.encoding import DocumentEncoder
     from m4.data.settings import EncodingSettings
-    from m4.evaluation.predictor import Predictor
+    from m4.evaluation.stock import predictor_for
     from m4.pages.chat import chat_page
     from m4.training.checkpoints.as_model import load_for_inference
 
     loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
-    predictor = Predictor(loaded, DocumentEncoder(processor, EncodingSettings(fast_jpeg=False)))
+    predictor = predictor_for(loaded, processor, EncodingSettings(fast_jpeg=False))
     chat_page(predictor, model).launch(server_name=host, server_port=port, share=False, ssr_mode=False)

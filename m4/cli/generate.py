@@ -37,11 +37,10 @@ def generate(
     if not (data or image or video or prompt):
         raise UsageError("Give --image, --video, --prompt or several of them, or --data.")
 
-    from m4.data.encoding import DocumentEncoder
     from m4.data.readers import open_dataset
     from m4.data.settings import EncodingSettings
     from m4.evaluation.answers import Asking, write_answers
-    from m4.evaluation.predictor import Predictor
+    from m4.evaluation.stock import predictor_for
     from m4.processing.images import load_image
     from m4.training.checkpoints.as_model import load_for_inference
     from m4.training.config.file import load_source
@@ -51,8 +50,8 @@ def generate(
         source, limits = load_source(data, settings or [])
         dataset = open_dataset(source, limits, "validation", prompts=True)
         loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
-        encoder = DocumentEncoder(processor, EncodingSettings(**limits.model_dump(), fast_jpeg=False))
-        write_answers(Predictor(loaded, encoder), dataset, out, asking, batch_size)
+        predictor = predictor_for(loaded, processor, EncodingSettings(**limits.model_dump(), fast_jpeg=False))
+        write_answers(predictor, dataset, out, asking, batch_size)
         print(out)
     else:
         pictures = [load_image(path) for path in image or []]
@@ -63,9 +62,19 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
     import torch
     from transformers import TextStreamer
 
+    from m4.data.document import Document, Picture, Video
+    from m4.data.settings import EncodingSettings
+    from m4.evaluation.stock import predictor_for
     from m4.models.language.tokens import IMAGE
+    from m4.models.parts import is_stock
     from m4.processing.chat import content_of
 
+    if is_stock(model):
+        record = Document((*map(Video, videos), *map(Picture, pictures)))
+        torch.manual_seed(asking.seed)
+        predictor = predictor_for(model, processor, EncodingSettings(fast_jpeg=False))
+        print(*predictor.generate([asking.about(record)], **asking.options))
+        return
     text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(pictures) + asking.prompt
     text = text if "<video>" in text else "<video>" * len(videos) + text
     if asking.chat:

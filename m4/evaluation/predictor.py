@@ -18,14 +18,13 @@ from m4.errors import UsageError
 from m4.models import calling
 from m4.models.loss import IGNORE_INDEX
 from m4.models.parts import is_own
-from m4.models.vloom import VLOOMForCausalLM
 
 # The most rows that continue cached prompts at once.
 RANKED_AT_ONCE = 128
 
 
 class Predictor:
-    def __init__(self, model: VLOOMForCausalLM, encoder: DocumentEncoder, device: torch.device | None = None) -> None:
+    def __init__(self, model: Any, encoder: DocumentEncoder, device: torch.device | None = None) -> None:
         self.model, self.encoder, self.device = model, encoder, device or model.device
 
     def inputs(self, rows: list[Tokens], side: str) -> dict[str, Any]:
@@ -37,10 +36,13 @@ class Predictor:
         real = padded["tokens"] >= 0
         ids = padded["tokens"].masked_fill(~real, self.encoder.pad_id)
         inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": padded["labels"]}
-        pictures = [picture for row in rows for picture in row.pictures]
-        if views := [view for picture in pictures for view in self.encoder.pixels(picture)]:
-            inputs |= PictureBytes.of(views, self.encoder.times(pictures)).inputs(self.encoder.images)
+        inputs |= self._pictures(rows, ids)
         return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+    def _pictures(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
+        pictures = [picture for row in rows for picture in row.pictures]
+        views = [view for picture in pictures for view in self.encoder.pixels(picture)]
+        return PictureBytes.of(views, self.encoder.times(pictures)).inputs(self.encoder.images) if views else {}
 
     def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
         """Greedily, unless `options` for the model's `generate` say otherwise."""

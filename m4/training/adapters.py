@@ -12,8 +12,7 @@ from m4.distributed import zero
 from m4.errors import UsageError, some_of
 from m4.models.loading.initialization import seeded
 from m4.models.loading.weights import WeightFiles
-from m4.models.parts import encoder_of, language_model_of
-from m4.models.vloom import VLOOMForCausalLM
+from m4.models.parts import encoder_of, language_model_of, parts_of
 from m4.training.config.settings import LoraSettings
 
 logger = logging.getLogger(__name__)
@@ -21,21 +20,25 @@ logger = logging.getLogger(__name__)
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-def add_lora(model: VLOOMForCausalLM, settings: LoraSettings, seed: int) -> None:
+def add_lora(model: Any, settings: LoraSettings, seed: int) -> None:
     import peft
 
     trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
     adapted: list[str] = []
+    parts = parts_of(model)
+    part_of = {weight: parts[name] for name, weight in model.named_parameters()}
     for name in settings.backbones:
         backbone = language_model_of(model) if name == "language" else encoder_of(model)
-        if not getattr(model.config, "freeze_text_layers" if name == "language" else "freeze_vision_layers"):
-            raise UsageError(f"model.lora adapts the {name} model, which is not frozen. Choose one of the two.")
         head = list(model.get_output_embeddings().modules())
-        layers = {
+        own = {
             path: layer
             for path, layer in backbone.named_modules()
-            if type(layer) in (nn.Linear, Conv1D) and layer not in head
-            if not settings.modules or path.endswith(tuple(settings.modules))
+            if type(layer) in (nn.Linear, Conv1D) and part_of[layer.weight] == name and layer not in head
+        }
+        if any(trained[layer.weight] for layer in own.values()):
+            raise UsageError(f"model.lora adapts the {name} model, which is not frozen. Choose one of the two.")
+        layers = {
+            path: layer for path, layer in own.items() if not settings.modules or path.endswith(tuple(settings.modules))
         }
         if not layers:
             raise UsageError(

@@ -35,7 +35,7 @@ def _fetch(model: RunModelSettings, known: Snapshots) -> Snapshots:
         snapshots |= known
         if model.pretrained and (saved := Source(str(fetched_if_a_run(model.pretrained)))).file("config.json"):
             _fetch_model(saved)
-            saved.folder("*.py", "preprocessor_config.json")
+            saved.folder("*.py", "*preprocessor_config.json")
             load_tokenizer(saved)
         if model.language_model_name:
             _fetch_model(located(model.language_model_name, model.language_model_params, {})[0])

@@ -86,8 +86,8 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
     encoder: DocumentEncoder = family.collator(run.data.train).encoder
 
     def encode(document: Document) -> None:
-        for picture in encoder.pieces(document)[0].pictures:
-            encoder.pixels(picture)
+        if (piece := encoder.pieces(document)[0]).pictures:
+            encoder.decoded(piece)
 
     _try_sources(run, start, encode)
     for message in unused_settings(run):

@@ -14,6 +14,7 @@ from m4.data.settings import source_names
 from m4.processing.processor import VLOOMProcessor
 from m4.training.config.settings import RunSettings
 from m4.training.families.start import weightless_model
+from m4.training.families.stock_start import stock_encoder, stock_source
 from m4.training.feed import open_feed
 
 ROWS_FOR_FILL = 200
@@ -23,7 +24,10 @@ class Preview:
     def __init__(self, run: RunSettings) -> None:
         self.run = run
         self.train, self.validation = open_sources(run.data)
-        self.encoder = DocumentEncoder(VLOOMProcessor.for_model(weightless_model(run)), run.data)
+        if source := stock_source(run):
+            self.encoder: DocumentEncoder = stock_encoder(run, source)
+        else:
+            self.encoder = DocumentEncoder(VLOOMProcessor.for_model(weightless_model(run)), run.data)
 
     def rows(self, count: int, lanes: int | None = None) -> list[Row]:
         """The run's first rows, from all of its lanes or from the first few."""

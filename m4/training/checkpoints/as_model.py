@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 
+from m4.errors import UsageError
 from m4.hub.models import is_hub_id
 from m4.hub.snapshot import resolved_once
 from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.loading.saved import fill
 from m4.models.loading.sources import Source, take_hub_options
-from m4.models.loading.weights import WeightFiles
+from m4.models.loading.weights import WeightFiles, load_weights
+from m4.models.stock.loading import holds_a_stock_model, stock_skeleton
 from m4.models.vloom import VLOOMForCausalLM
 from m4.ownership import MANIFEST
 from m4.processing.processor import VLOOMProcessor
+from m4.processing.stock import load_stock_processor
 from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
 
 CONFIG_FILE = "config.json"
@@ -27,9 +30,9 @@ def find_checkpoint(source: str | Path, **hub_options: Any) -> Checkpoint | None
     return Checkpoint.open(path) if (path / STATE_FILE).is_file() else None
 
 
-def description_of(source: str) -> str | Path:
+def description_of(source: str | Path, **hub_options: Any) -> str | Path:
     """Where the config and the processor of a model, a checkpoint or a run are."""
-    path = fetched_if_a_run(source)
+    path = fetched_if_a_run(source, **hub_options)
     if (path / STATE_FILE).is_file():
         return path.absolute().parent.parent / "frozen"
     return path / "frozen" if (path / "checkpoints").is_dir() else source
@@ -73,12 +76,31 @@ def weights_at(source: str) -> WeightFiles:
 @resolved_once()
 def load_for_inference(
     source: str | Path, max_tiles: int | None = None, trust_remote_code: bool = False, **options: Any
-) -> tuple[Any, VLOOMProcessor]:
+) -> tuple[Any, Any]:
     """On a GPU if there is one; else in fp32, which a CPU runs faster than bf16."""
     on_gpu = torch.cuda.is_available()
+    if stock := _stock_for_inference(source, None if on_gpu else torch.float32, options):
+        if max_tiles:
+            raise UsageError("--max-tiles is for composed models. A stock model's processor decides its tiles.")
+        return stock[0].to("cuda" if on_gpu else "cpu"), stock[1]
     changes = {} if max_tiles is None else {"max_tiles_per_side": max_tiles}
     options = {"dtype": None if on_gpu else torch.float32, "trust_remote_code": trust_remote_code} | changes | options
     model = load_model(source, **options)
     if "device_map" not in options:
         model.to("cuda" if on_gpu else "cpu")
     return model, VLOOMProcessor.for_model(model)
+
+
+def _stock_for_inference(
+    source: str | Path, dtype: torch.dtype | None, options: dict[str, Any]
+) -> tuple[Any, Any] | None:
+    hub = take_hub_options(dict(options))
+    place = description_of(source, **hub)
+    # A run that imported its model has our config, so any other there was trained as it is.
+    if not holds_a_stock_model(saved := Source(str(place), hub), even_importable=place != source):
+        return None
+    if others := options.keys() - hub.keys() - {"dtype"}:
+        raise UsageError(f"{min(others)} is not for a stock model here. Load that with transformers' from_pretrained.")
+    model, checkpoint = stock_skeleton(saved, options.get("dtype", dtype)), find_checkpoint(source, **hub)
+    load_weights(model, checkpoint.weights() if checkpoint else WeightFiles.at(saved))
+    return model, load_stock_processor(saved)

@@ -58,7 +58,8 @@ def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
     defaults: dict[str, Any] = {_LENGTH: "train.steps", "train.optimizer": "adamw"}
     if "model.pretrained" not in before | now:
         defaults |= {f"model.{key}": value for key, value in ModelSettings.parse({}).model_dump().items()}
-    before = defaults | before
+    later = {"model.as_stock": False, "model.processor_params": {}, "model.quantize": None}
+    before, now = defaults | later | before, later | now
     for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"name", "content"}:

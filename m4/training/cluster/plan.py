@@ -86,9 +86,9 @@ def _activations(model: VLOOMForCausalLM, run: RunSettings, width: int, device: 
     inner = inner * getattr(text, "num_experts_per_tok", 1) if isinstance(inner, int) else 4 * text.hidden_size
     layer = 6 * text.hidden_size + 3 * inner
     # A matrix that trains keeps its input as well.
-    if not config.freeze_text_layers:
+    if not run.model.freeze_text_layers:
         layer += 4 * text.hidden_size + inner
-    block = 12 * text.hidden_size + 4 * config.cross_attention_intermediate_size
+    block = 12 * text.hidden_size + 4 * getattr(config, "cross_attention_intermediate_size", 0)
     layers = [layer] * text.num_hidden_layers + [block] * len(gated_blocks(model))
     kept = len(layers) * text.hidden_size + max(layers) if run.train.activation_checkpointing else sum(layers)
-    return tokens * kept * width + 3 * 4 * min(LOGITS_PER_CHUNK[device], tokens * config.num_tokens)
+    return tokens * kept * width + 3 * 4 * min(LOGITS_PER_CHUNK[device], tokens * text.vocab_size)

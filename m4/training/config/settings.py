@@ -15,7 +15,7 @@ from pydantic import (
 
 from m4.code import Code
 from m4.data.settings import DataSettings
-from m4.models.settings import Location, ModelSettings
+from m4.models.settings import JsonParams, Location, ModelSettings
 from m4.schema import Settings
 from m4.training.config.train import TrainSettings
 
@@ -35,7 +35,13 @@ class LoraSettings(Settings):
 
 class RunModelSettings(ModelSettings):
     pretrained: Location | None = None
-    """Start from this instead of two backbones: a model, a checkpoint, or a stock Idefics, Idefics3 or SmolVLM."""
+    """Start from this instead of two backbones: a model, a checkpoint, or a vision-language model of transformers'."""
+    as_stock: bool = False
+    """Train an Idefics3 or a SmolVLM as transformers' own class, like every other, instead of importing it."""
+    processor_params: JsonParams = {}
+    """For one of transformers' models, keywords of its processor, such as `max_pixels`."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """Hold the frozen backbones' linear layers in 4 or 8 bits, with bitsandbytes. Not under ZeRO."""
     lora: LoraSettings | None = None
     """Train adapters in frozen backbones; `{}` takes the defaults. They are merged in `final/` and on export."""
 
@@ -47,11 +53,16 @@ class RunModelSettings(ModelSettings):
                 raise ValueError(f"pretrained brings its own backbones; remove {backbone}_name.")
             if not (self.pretrained or name or getattr(self, f"{backbone}_params")):
                 raise ValueError(f"Set {backbone}_name, or pretrained.")
+        if (self.as_stock or self.processor_params) and not self.pretrained:
+            raise ValueError("as_stock and processor_params are for a model that pretrained names.")
         return self
 
     def chosen(self) -> dict[str, Any]:
         """The settings for the model's config. A pretrained model keeps those that are not given."""
-        return self.model_dump(exclude={"pretrained", "lora"}, exclude_unset=bool(self.pretrained))
+        return self.model_dump(
+            exclude=set(RunModelSettings.model_fields) - set(ModelSettings.model_fields),
+            exclude_unset=bool(self.pretrained),
+        )
 
 
 class SlurmSettings(Settings):
@@ -125,6 +136,12 @@ class RunSettings(Settings):
                 "`hf auth login` or set HF_TOKEN in your shell."
             )
         return values
+
+    @model_validator(mode="after")
+    def _quantised_weights_are_whole(self) -> Self:
+        if self.model.quantize and self.train.zero_stage:
+            raise ValueError("model.quantize does not work under ZeRO. Set train.zero_stage to 0.")
+        return self
 
     @model_validator(mode="after")
     def _task_has_data(self) -> Self:

@@ -12,9 +12,13 @@ from m4.training.families import Family
 from m4.training.families.composed import Composed
 from m4.training.families.own import KEY, Own
 from m4.training.families.start import first_model, resumed_model
+from m4.training.families.stock import Stock
+from m4.training.families.stock_start import stock_source
 
 
 def build_family(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Family:
+    if source := stock_source(run, checkpoint):
+        return Stock(run, source, dtype, checkpoint)
     named = run.model.architecture
     with blamed(KEY, f"cannot build {named.own_name}") if named else nullcontext():
         model, processor = resumed_model(run, dtype, checkpoint) if checkpoint else first_model(run, dtype)

@@ -53,3 +53,23 @@ def _cost(module: nn.Module, recurse: bool = True, share_of_experts: float = 1) 
         for shape, trains in shapes
         if len(shape) > 1
     )
+
+
+class StockFlops:
+    """The same for a stock model, whose encoder is taken to run wholly on what its first layer gets."""
+
+    def __init__(self, model: Any) -> None:
+        encoder, language = encoder_of(model), language_model_of(model)
+        self._per_token = sum(_cost(part, False) for part in language.modules() if not isinstance(part, nn.Embedding))
+        self._per_learned_token = _cost(model.get_output_embeddings())
+        self._per_patch, self._patches = _cost(encoder) / (1 if trains(encoder) else 2), 0
+        in_layers = (layer for name, layer in encoder.named_modules() if type(layer) is nn.Linear and ".0." in name)
+        if layer := next(in_layers, None):
+            layer.register_forward_pre_hook(self._note)
+
+    def count(self, tokens: int, learned_tokens: int) -> float:
+        patches, self._patches = self._patches, 0
+        return tokens * self._per_token + learned_tokens * self._per_learned_token + patches * self._per_patch
+
+    def _note(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._patches += inputs[0].shape[:-1].numel() * layer.training

@@ -120,9 +120,7 @@ class Own(Composed):
         noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
         picture = Picture(Image.fromarray(noise))
         tokens = self.encoder.whole(Document((before, picture, text) if before else (picture, text)))
-        return Piece(tokens, 0, Address(0, 0, 0), "", 0).decoded(
-            [self.encoder.pixels(picture)], self.encoder.times([picture])
-        )
+        return Piece(tokens, 0, Address(0, 0, 0), "", 0).decoded(self.encoder)
 
     def _losses_of_last(self, *documents: Segment) -> Tensor:
         """The documents share a row, and only the last one is learned."""

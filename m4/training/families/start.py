@@ -26,6 +26,7 @@ from m4.training.adapters import add_lora, plain_name
 from m4.training.checkpoints.as_model import description_of, load_model, model_from_checkpoint, weights_at
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
+from m4.training.families.stock_start import frozen_skeleton, stock_source
 
 _CHANGEABLE = (
     "freeze_",
@@ -52,6 +53,12 @@ def loading_options(run: RunSettings, dtype: torch.dtype) -> dict[str, Any]:
 
 def weightless_model(run: RunSettings) -> Any:
     """The run's model on the meta device, for its shapes and its processor."""
+    if stock := stock_source(run):
+        with torch.device("meta"):
+            model = frozen_skeleton(run, stock, torch.float32)
+            if run.model.lora:
+                add_lora(model, run.model.lora, run.train.seed)
+        return model
     source, settings, named = run.model.pretrained, _new_settings(run), run.model.architecture
     if source is not None:
         source, settings = str(description_of(source)), _changes(run)

@@ -1,0 +1,63 @@
+"""Asking one of transformers' own vision-language models."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from m4.data.cutting import Tokens
+from m4.data.document import Document, Picture
+from m4.data.encoding import DocumentEncoder
+from m4.data.settings import EncodingSettings
+from m4.data.stock import StockEncoder
+from m4.distributed import ranks, zero
+from m4.distributed.devices import without_planned_attention
+from m4.errors import UsageError
+from m4.evaluation.predictor import Predictor
+from m4.models.parts import is_stock
+from m4.processing.stock import StockProcessor
+
+# The config's attribute that says how a run sampled videos.
+SAMPLING = "vloom_video_sampling"
+
+
+def predictor_for(
+    model: Any, processor: Any, settings: EncodingSettings, device: torch.device | None = None
+) -> Predictor:
+    """For a model of either family."""
+    if is_stock(model):
+        return StockPredictor(
+            model, StockEncoder(StockProcessor(processor, getattr(model.config, SAMPLING, {})), settings), device
+        )
+    return Predictor(model, DocumentEncoder(processor, settings), device)
+
+
+class StockPredictor(Predictor):
+    encoder: StockEncoder
+
+    def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
+        options.setdefault("synced_gpus", zero.has_shards(self.model) and ranks.world_size() > 1)
+        with without_planned_attention():
+            return super().generate(prompts, max_new_tokens, pad_token_id=self.encoder.pad_id, **options)
+
+    @torch.no_grad()
+    @without_planned_attention()
+    def losses(self, rows: list[Tokens]) -> list[float]:
+        inputs = self.inputs(rows, "right")
+        labels = inputs.pop("labels")
+        pairs = zip(self.model(**inputs, use_cache=False).logits[:, :-1], labels[:, 1:], strict=True)
+        return [float(F.cross_entropy(logits.float(), own, reduction="sum")) for logits, own in pairs]
+
+    def rank(self, groups: list[list[Document]]) -> list[list[float]]:
+        return [[-loss for loss in self.losses(list(map(self.encoder.whole, group)))] for group in groups]
+
+    def embed(self, picture: Picture) -> Tensor:
+        raise UsageError("Choosing shots by similarity needs a composed model. Use --select random.")
+
+    def _pictures(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
+        inputs = self.encoder.model_inputs(ids.numpy(), [self.encoder.decoded(row) for row in rows if row.pictures])
+        return {
+            name: value.to(self.model.dtype) if name.startswith("pixel_values") else value
+            for name, value in inputs.items()
+        }

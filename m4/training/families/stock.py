@@ -1,0 +1,214 @@
+"""The family of transformers' own vision-language models. What each can do is found by running it."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from m4.compat.transformers import activation_checkpointing_on, attention_of, set_attention
+from m4.data.collate import Batch
+from m4.data.document import Document, Picture, Text, Turn
+from m4.data.order import Address
+from m4.data.packing import Piece, Row, Segment
+from m4.data.settings import SourceSettings
+from m4.data.stock import StockCollator
+from m4.data.tally import Tally
+from m4.distributed import ranks, zero
+from m4.distributed.devices import send
+from m4.evaluation.stock import SAMPLING, StockPredictor
+from m4.models.language.attention import BY_DOCUMENT
+from m4.models.language.building import decoder_layers
+from m4.models.language.traits import MISFITS, logit_transform_of, probing, refusing
+from m4.models.loading.sources import Source
+from m4.models.loading.weights import converted, load_weights
+from m4.models.loss import Targets, language_loss
+from m4.models.parts import language_model_of, parts_of, trains
+from m4.models.stock.loading import SUPPORTED, unsupported
+from m4.models.stock.packing import packed
+from m4.processing.stock import load_stock_processor
+from m4.training.adapters import add_lora, plain_name
+from m4.training.callbacks import Callback
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.config.settings import RunSettings
+from m4.training.engines import Losses
+from m4.training.families.flops import StockFlops
+from m4.training.families.stock_start import frozen_skeleton, stock_encoder, stock_weights
+
+logger = logging.getLogger(__name__)
+
+
+class Stock:
+    has_own_code = False
+
+    def __init__(self, run: RunSettings, source: Source, dtype: torch.dtype, checkpoint: Checkpoint | None) -> None:
+        self.run, self.model, self.encoder = run, frozen_skeleton(run, source, dtype), stock_encoder(run, source)
+        weights = checkpoint.weights(merge_adapters=False) if checkpoint else stock_weights(str(run.model.pretrained))
+        load_weights(self.model, weights)
+        if run.model.lora:
+            add_lora(self.model, run.model.lora, run.train.seed)
+        self._language, self._parts = language_model_of(self.model), parts_of(self.model)
+        self._is_sharded = zero.has_shards(self.model) and ranks.world_size() > 1
+        self._packs, self._transform, self._loops_over_pictures = False, None, False
+        with refusing(self.model, "cannot be trained", f" {SUPPORTED}"), probing(self.model):
+            self._try_the_model()
+        if run.train.activation_checkpointing:
+            activation_checkpointing_on(self.model)
+        self._flops = StockFlops(self.model)
+        for is_asked, message in (
+            (
+                run.data.packing and not self._packs,
+                "cannot keep packed documents apart, so each runs in a padded row of its own",
+            ),
+            (run.train.feature_cache, "encode their own images, so the feature cache is off"),
+            (
+                any(each.share_pictures for each in run.data.train),
+                "cannot share a picture among samples, so each runs with a copy of its own",
+            ),
+        ):
+            if is_asked:
+                logger.warning("%s models %s.", self.model.config.model_type, message)
+
+    def collator(self, sources: list[SourceSettings]) -> StockCollator:
+        needs_a_picture = ranks.world_size() > 1 or not trains(self._language)
+        settings = self.run.data.model_copy(update={"padding_side": "right"})
+        filler = self.encoder.filler() if needs_a_picture else None
+        return StockCollator(
+            self.encoder, settings, sources, joins_rows=self._packs, filler=filler, keeps_segments=self._is_sharded
+        )
+
+    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
+        inputs = dict(batch.inputs)
+        if (segments := inputs.pop("segments", None)) and (more := self._as_the_other_ranks(segments)):
+            collate = replace(self.collator(self.run.data.train), keeps_segments=False)
+            own, inputs = (
+                inputs["loss_weights"],
+                send(
+                    collate([], [*(replace(each, source=0) for each in segments), *more]).inputs, batch.sources.device
+                ),
+            )
+            inputs["loss_weights"][: len(own), : own.shape[1]] = own
+        rows, size = inputs.pop("rows"), zero.full_shape(self.model.get_output_embeddings().weight)[0]
+        targets = Targets(
+            inputs.pop("labels"),
+            rows.learned,
+            rows.predicting,
+            inputs.pop("loss_weights"),
+            learned_tokens,
+            size,
+            self.run.train.z_loss,
+        )
+        inputs = {
+            name: value.to(self.model.dtype) if name.startswith("pixel_values") else value
+            for name, value in inputs.items()
+        }
+        # The engine must call the model, and the loss must be taken inside that call.
+        with_loss = partial(self._with_loss, self.model.forward, targets)
+        with (
+            patch.object(self.model, "forward", with_loss),
+            packed(self._language, rows) if rows.are_packed else nullcontext(),
+        ):
+            output = wrapped(**inputs, use_cache=False)
+        return Losses(output["loss"], output["token_losses"][: len(batch.sources), : batch.sources.shape[1]])
+
+    def predictor(self, device: torch.device) -> StockPredictor:
+        return StockPredictor(self.model, self.encoder, device)
+
+    def part_of(self, name: str) -> str:
+        return self._parts[name]
+
+    def changing_state(self) -> Collection[str]:
+        return ()
+
+    def blocks(self) -> list[nn.Module]:
+        return list(decoder_layers(self._language))
+
+    def flops(self, tally: Tally) -> float:
+        return self._flops.count(tally.total("tokens"), tally.total("learned_tokens"))
+
+    def callbacks(self) -> list[Callback]:
+        return []
+
+    def describe(self, folder: Path, prompt_form: str) -> None:
+        config, sampling = self.model.config, self.encoder.processor.image_settings
+        config.update({"architectures": [type(self.model).__name__], "prompt_form": prompt_form})
+        config.update({SAMPLING: sampling} if len(sampling) > 1 else {})
+        for part in (config, self.model.generation_config, self.encoder.processor.own):
+            part.save_pretrained(folder)
+
+    def check_description(self, folder: Path) -> None:
+        load_stock_processor(Source(str(folder)))
+        Source(str(folder)).config()
+
+    def describe_code(self, folder: Path) -> None:
+        """It has none of a user's."""
+
+    def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        weights = {plain_name(name): weight for name, weight in self.model.state_dict().items()}
+        wanted = {name: weight for name, weight in weights.items() if name in names}
+        return converted(self.model, stock_weights(str(self.run.model.pretrained)), wanted)
+
+    def _with_loss(self, forward: Any, targets: Targets, **inputs: Any) -> dict[str, Tensor]:
+        with patch.object(self.model, "forward", forward):
+            return language_loss(self.model, inputs, targets, self._transform)[1]
+
+    def _as_the_other_ranks(self, segments: list[Segment]) -> list[Segment]:
+        """Under ZeRO-3 all ranks must make the same calls, so one with fewer pictures or no clip adds some."""
+        arrays = [segment.pixels.arrays for segment in segments if segment.pixels]
+        stills = sum(len(each.get("pixel_values", ())) for each in arrays)
+        own = [
+            stills if self._loops_over_pictures else min(1, stills),
+            any("pixel_values_videos" in each for each in arrays),
+        ]
+        pictures, clips = (int(most - mine) for most, mine in zip(ranks.highest(own), own, strict=True))
+        return [self.encoder.filler(is_video=is_video) for is_video in [False] * pictures + [True] * clips]
+
+    def _try_the_model(self) -> None:
+        first, other, last = (self._sample(*given) for given in ((1, "a b c d"), (2, "d c b a"), (3, "a red circle")))
+        self._transform = logit_transform_of(self.model, torch.from_numpy(last.ids[None, -2:]).to(self.model.device))
+        calls: list[None] = []
+        with nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(None)):
+            alone, count = self._losses_of_last(last), len(calls)
+            self._losses_of_last(first, last)
+        self._loops_over_pictures = len(calls) != 2 * count
+        stock = attention_of(self._language.config)
+        set_attention(self._language.config, BY_DOCUMENT.get(stock, stock))
+        self._packs, is_exact = self.run.data.packing, self.model.dtype == torch.float32
+        with suppress(*MISFITS):
+            after_one, after_another = (self._losses_of_last(earlier, last) for earlier in (first, other))
+            same = partial(torch.allclose, rtol=0)
+            if (
+                self._packs
+                and same(after_one, after_another, atol=1e-5 if is_exact else 1e-2)
+                and same(after_one, alone, atol=1e-3 if is_exact else 0.3)
+            ):
+                return
+        self._packs = False
+        set_attention(self._language.config, stock)
+
+    def _sample(self, seed: int, answer: str) -> Segment:
+        """A chat, whose ids must be those that the model's own processor gives."""
+        picture = Image.fromarray(np.random.default_rng(seed).integers(256, size=(64, 80, 3), dtype=np.uint8))
+        asked = Turn("user"), Picture(picture), Text("What is it?", False), Turn("assistant")
+        content = [{"type": "image", "image": picture}, {"type": "text", "text": "What is it?"}]
+        theirs = self.encoder.processor.own.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
+        )
+        if self.encoder.whole(Document(asked)).ids.tolist() != list(theirs["input_ids"][0]):
+            raise unsupported(str(self.run.model.pretrained), "its processor's token ids cannot be reproduced")
+        return Piece(self.encoder.whole(Document((*asked, Text(answer)))), 0, Address(0, 0, 0), "", 0).decoded(
+            self.encoder
+        )
+
+    def _losses_of_last(self, *documents: Segment) -> Tensor:
+        collate = replace(self.collator(self.run.data.train), keeps_segments=False)
+        batch = send(collate([Row(list(documents))]), self.model.device)
+        return self.loss(self.model, batch, 1).by_token[-1, : len(documents[-1].ids)].float().cpu()

@@ -1,0 +1,65 @@
+"""The stock model that a run starts with, and its encoder."""
+
+from typing import Any
+
+import torch
+
+from m4.data.stock import StockEncoder
+from m4.errors import UsageError
+from m4.evaluation.stock import SAMPLING
+from m4.models.language.decoupled import decouple
+from m4.models.loading.sources import Source
+from m4.models.loading.weights import WeightFiles
+from m4.models.parts import parts_of
+from m4.models.stock.loading import holds_a_stock_model, stock_skeleton
+from m4.processing.stock import StockProcessor, load_stock_processor
+from m4.training.checkpoints.as_model import description_of, find_checkpoint
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.config.settings import RunSettings
+
+_SETTINGS = ("freeze_", "chat_template", "backbone_dropout", "video_fps", "max_video_frames")
+
+
+def stock_source(run: RunSettings, checkpoint: Checkpoint | None = None) -> Source | None:
+    """Where the config and the processor are, if the run's model is one of transformers' own."""
+    if not run.model.pretrained:
+        return None
+    source = Source(str(checkpoint.frozen.folder if checkpoint else description_of(run.model.pretrained)))
+    if holds_a_stock_model(source, even_importable=run.model.as_stock or source.name != run.model.pretrained):
+        return source
+    if run.model.as_stock or run.model.processor_params:
+        raise UsageError(
+            f"as_stock and processor_params are for transformers' models, and {source.name} is loaded as ours."
+        )
+    return None
+
+
+def stock_weights(pretrained: str) -> WeightFiles:
+    return checkpoint.weights() if (checkpoint := find_checkpoint(pretrained)) else WeightFiles.at(Source(pretrained))
+
+
+def stock_encoder(run: RunSettings, source: Source) -> StockEncoder:
+    asked = {"video_fps": run.model.video_fps, "max_frames": run.model.max_video_frames}
+    sampling = (source.json("config.json") or {}).get(SAMPLING, {}) | {name: n for name, n in asked.items() if n}
+    own = load_stock_processor(source, run.model.processor_params, run.model.chat_template)
+    return StockEncoder(StockProcessor(own, sampling), run.data)
+
+
+def frozen_skeleton(run: RunSettings, source: Source, dtype: torch.dtype) -> Any:
+    """Without weights, and with the parts frozen that the run names."""
+    settings = run.model
+    for name, value in settings.chosen().items():
+        if not name.startswith(_SETTINGS) and value != type(settings).model_fields[name].default:
+            raise UsageError(
+                f"model.{name} is for composed models. Of a stock one, only freezing, LoRA, quantisation, the chat "
+                "template, processor_params and the sampling of videos can change."
+            )
+    model = stock_skeleton(source, dtype, dropout=settings.backbone_dropout, attention=run.train.attn_implementation)
+    # With no rows added, this only lets the head take the loss a chunk at a time.
+    decouple(model.get_output_embeddings(), 0)
+    frozen = {"language": settings.freeze_text_layers, "vision": settings.freeze_vision_layers}
+    frozen |= {"lm_head": settings.freeze_lm_head, "connector": settings.freeze_connector}
+    parts = parts_of(model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not frozen[parts[name]])
+    return model
