@@ -65,7 +65,7 @@ def pytest_terminal_summary(terminalreporter, config):
     """After `make test-families`, what became of each type."""
     reports = (report for outcome in ("passed", "skipped") for report in terminalreporter.stats.get(outcome, ()))
     found = [tuple(value) for report in reports for name, value in report.user_properties if name == "family"]
-    for fusion in sorted({fusion for _, fusion, _ in found}) if "not families" not in config.option.markexpr else ():
+    for fusion in sorted({fusion for _, fusion, _ in found}) if config.option.markexpr.startswith("families") else ():
         outcomes = {kind: outcome for kind, own, outcome in sorted(found, key=str) if own == fusion}
         unbuilt = [kind for kind, outcome in outcomes.items() if outcome == "unbuilt"]
         refused = [f"  {kind}: {outcome}" for kind, outcome in outcomes.items() if outcome not in (None, "unbuilt")]

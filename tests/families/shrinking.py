@@ -26,7 +26,7 @@ SIZES = {
     2: "num_experts_per_tok moe_k moe_topk top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     256: "max_position_embeddings n_positions max_seq_len context_length",
-    TOKENS: "vocab_size vocab_size_per_layer_input",
+    TOKENS: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 COMMON = {name: size for size, names in SIZES.items() for name in names.split()}
 IDS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2, "decoder_start_token_id": 0}

@@ -8,6 +8,7 @@ from tests.families.trial import try_family
 from tests.tiny import FUSIONS
 
 SAMPLE = {"granitemoehybrid", "gemma3n_text", "gemma4_text", "qwen3_moe", "deepseek_v3", "lfm2", "bert", "rwkv"}
+SAMPLE |= {"falcon_h1", "roberta"}
 KINDS = [
     pytest.param(kind, marks=[] if kind in SAMPLE else [pytest.mark.families])
     for kind in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

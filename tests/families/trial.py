@@ -41,7 +41,9 @@ def try_family(stock, encoder, fusion, folder):
         return re.sub(re.escape(str(folder)) + "/?", "", str(error))
 
     model, processor = m4.load(result.final)
-    assert_close(model.state_dict(), m4.load(result.folder)[0].state_dict(), rtol=0, atol=0)
+    from_checkpoint, _ = m4.load(result.folder)
+    assert_close(model.state_dict(), from_checkpoint.state_dict(), rtol=0, atol=0)
+    assert_close(dict(model.named_buffers()), dict(from_checkpoint.named_buffers()))
     assert result.metrics[0]["grad_norm"] > 0
     _check_generation(model, processor)
     for name, weight in model.state_dict().items():

@@ -58,6 +58,7 @@ def measure_traits(model: PreTrainedModel) -> LanguageTraits:
     ids = (torch.arange(9, device=_device(model)) * 7 + 5).remainder(size).unsqueeze(0)
     with refusing(model, "cannot be composed"), probing(model):
         _check_causality(model, ids)
+        _check_positions(model, ids)
         _switch_to_attention_by_document(model, ids)
         config, attention = model.config, attention_of(model.config)
         # Only our attention counts chunks from a document's start, rather than from the row's.
@@ -126,6 +127,18 @@ def _check_causality(model: PreTrainedModel, ids: Tensor) -> None:
     change = (first - second).abs()
     if change[:_FIRST].max() > change[_FIRST:].max() * (1e-4 if model.dtype == torch.float32 else 0.1):
         raise UsageError(f"This {model.config.model_type} model is not causal: its tokens see those that follow.")
+
+
+def _check_positions(model: PreTrainedModel, ids: Tensor) -> None:
+    """RoBERTa's start at 2, and ours would shift what it has learned of them."""
+    own, other = (model(input_ids=row, use_cache=False).logits[0].float() for row in (ids, ids.flip(1)))
+    counted = model(input_ids=ids, position_ids=torch.arange(ids.shape[1], device=ids.device)[None], use_cache=False)
+    if (counted.logits[0] - own).abs().mean() > (other - own).abs().mean() * (
+        1e-3 if model.dtype == torch.float32 else 0.1
+    ):
+        raise UsageError(
+            f"{model.config.model_type} models cannot be composed: their positions do not count from zero."
+        )
 
 
 def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:

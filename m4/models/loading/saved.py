@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Callable, Collection
+from copy import deepcopy
 from typing import Any
 
+from accelerate import init_empty_weights
 from transformers import GenerationConfig, PreTrainedConfig
 
+from m4.compat.transformers import local_torch_dtype, no_init_weights
 from m4.errors import UsageError, some_of
 from m4.models import vision
 from m4.models.config import VLOOMConfig
+from m4.models.language.building import build_language_model
 from m4.models.loading.initialization import draw_seed
 from m4.models.loading.rehearsal import initialize_named
 from m4.models.loading.sources import Source
@@ -30,9 +34,13 @@ def load_whole(load: Callable[..., Any], source: Source, config: PreTrainedConfi
     """With transformers' own `from_pretrained`, which has device maps and quantisation. Its report is returned too."""
     WeightFiles.at(source)
     encoder = vision.build_encoder(config.vision_config, config.dtype)
-    stored = encoder.state_dict()
-    # transformers empties the buffers that are not stored, and knows how to refill only its own.
-    computed = {name: buffer for name, buffer in encoder.named_buffers() if name not in stored}
+    # transformers empties the buffers that are not stored, and does not know how to refill them all.
+    computed, language = _computed_buffers(encoder), {}
+    if isinstance(config, VLOOMConfig) and not config.architecture:
+        with init_empty_weights(include_buffers=False), local_torch_dtype(config.dtype), no_init_weights():
+            language = _computed_buffers(
+                build_language_model(deepcopy(config.text_config), config.num_pretrained_tokens)
+            )
     kwargs |= {"config": config, "dtype": config.dtype, "weights_only": True, "output_loading_info": True}
     model, report = load(source.folder("generation_config.json"), encoder, **kwargs)
     model.name_or_path = model.config.name_or_path = source.name
@@ -40,11 +48,18 @@ def load_whole(load: Callable[..., Any], source: Source, config: PreTrainedConfi
         raise UsageError(f"{source.name!r} has no weights for {some_of(missing)}.")
     for name, buffer in computed.items():
         encoder.get_buffer(name).copy_(buffer)
+    for name, buffer in language.items():
+        model.language_model.get_buffer(name).copy_(buffer)
     if getattr(config, "own_code", None) and (unsaved := connector_names(model) - model.state_dict().keys()):
         initialize_named(model, unsaved, draw_seed())
     _settle_differences(model, source.name, report["missing_keys"], report["unexpected_keys"])
     model.apply_freezing()
     return model, report
+
+
+def _computed_buffers(module: Any) -> dict[str, Any]:
+    stored = module.state_dict()
+    return {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name not in stored}
 
 
 def adopt_generation_config(model: Any, source: Source | None) -> None:
