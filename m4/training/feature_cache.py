@@ -24,7 +24,7 @@ from m4.models.views import by_shape
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.pixels import ImageProcessor
 from m4.training.callbacks import Callback
-from m4.training.config.train import TrainSettings
+from m4.training.config.settings import RunSettings
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -32,13 +32,16 @@ logger = logging.getLogger(__name__)
 ENTRIES = "encoder-*/*/*.features*"
 
 
-def open_cache(model: VLOOMForCausalLM, images: ImageProcessor, settings: TrainSettings) -> "FeatureCache | None":
+def open_cache(model: VLOOMForCausalLM, images: ImageProcessor, run: RunSettings) -> "FeatureCache | None":
+    settings = run.train
     if settings.feature_cache is None:
         return None
     if zero.has_shards(model.vision_model) or any(weight.requires_grad for weight in model.vision_model.parameters()):
         logger.warning("The feature cache is off, because the encoder trains or is sharded.")
         return None
-    return FeatureCache(model, images, Path(settings.feature_cache), int(settings.feature_cache_gb * 1e9))
+    return FeatureCache(
+        model, images, Path(settings.feature_cache), int(settings.feature_cache_gb * 1e9), run.model.quantize
+    )
 
 
 class FeatureCache(Callback):
@@ -47,8 +50,10 @@ class FeatureCache(Callback):
     When it is full nothing more is added: as epochs go round, evicting would only lose the entries needed next.
     """
 
-    def __init__(self, model: VLOOMForCausalLM, images: ImageProcessor, root: Path, limit: int) -> None:
-        self.model, self.images, self._hits = model, images, 0
+    def __init__(
+        self, model: VLOOMForCausalLM, images: ImageProcessor, root: Path, limit: int, quantized: str | None
+    ) -> None:
+        self.model, self.images, self._hits, self._quantized = model, images, 0, quantized
         self.folder = root / f"encoder-{ranks.on_main(self._encoder_hash)}"
         self.room = ranks.on_main(lambda: self._make_room(root, limit)) // ranks.world_size()
         # This step's new entries. A GPU may not have computed them yet.
@@ -116,6 +121,7 @@ class FeatureCache(Callback):
     def _encoder_hash(self) -> str:
         digest = hashlib.sha256(json.dumps(self.model.config.vision_config.to_diff_dict(), default=str).encode())
         digest.update(self.images.settings.model_dump_json(include={"size", "mean", "std"}).encode())
+        digest.update((self._quantized or "").encode())
         for name, weight in self.model.vision_model.state_dict().items():
             digest.update(f"{name} {weight.dtype}".encode())
             digest.update(weight.cpu().flatten().view(torch.uint8).numpy())

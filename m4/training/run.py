@@ -42,6 +42,7 @@ from m4.training.optimizer import make_optimizer, trainable
 from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.precision import dtype_for, unrounded
 from m4.training.process import process_restored
+from m4.training.quantization import places_of, quantizable, quantize
 from m4.training.speed import compile_blocks, matmul_flops
 from m4.training.status import FINISHED, faults_recorded, record_status
 from m4.training.summary import announce
@@ -123,12 +124,16 @@ def _assemble(
     with nullcontext() if checkpoint else fetched_once(run):
         family = build(run, dtype, checkpoint)
         announce(family, run.train)
+        layers = quantizable(family.model, family.part_of) if run.model.quantize else {}
         preflight.with_the_model(run, start, family)
         ranks.on_main(lambda: run_folder.prepare(run, progress.step, trains=not start.is_over))
         originals = family.original_weights if dtype == torch.bfloat16 else None
         if checkpoint is None:
             describe = partial(family.describe, prompt_form=ranks.on_main(lambda: prompt_form(run, feed)))
-            save_frozen(folder, family.model, describe, originals)
+            elsewhere = ranks.on_main(lambda: places_of(layers, run.model)) if layers else {}
+            save_frozen(folder, family.model, describe, originals, elsewhere)
+        if run.model.quantize:
+            quantize(family.model, layers, run.model.quantize, device)
         engine = _engine(run, family, device, dtype, zero_config, start.optimizer)
         if originals and checkpoint is None:
             trained = trainable(family.model)

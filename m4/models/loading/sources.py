@@ -72,6 +72,11 @@ class Source:
         config.name_or_path = self.name
         return config
 
+    @property
+    def commit(self) -> str | None:
+        """None for a folder."""
+        return self._snapshot and self._snapshot.commit
+
     @cached_property
     def _snapshot(self) -> Snapshot | None:
         if Path(self.name).is_dir():

@@ -17,7 +17,7 @@ from m4.distributed.background import Background
 from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
 from m4.training import adapters
-from m4.training.checkpoints import tensor_store
+from m4.training.checkpoints import references, tensor_store
 from m4.training.checkpoints.optimizer_state import restore_optimizer, save_optimizer
 from m4.training.checkpoints.tensor_store import Damaged, Store
 from m4.training.engines import Engine
@@ -102,6 +102,8 @@ class Checkpoint:
         self.frozen.verify()
         both = {**self.frozen.tensors("weights").file_of, **self.store.tensors("weights").file_of}
         weights = WeightFiles(str(self.store.folder), both)
+        if references.FILE in self.frozen.hashes:
+            weights = references.with_references(weights, self.frozen.folder / references.FILE)
         return adapters.merged(weights, self.adapters) if merge_adapters else weights
 
     def restore(self, model: nn.Module, engine: Engine) -> None:
@@ -139,17 +141,21 @@ def newest_checkpoint(run_folder: Path) -> Checkpoint | None:
 
 
 def save_frozen(
-    run_folder: Path, model: nn.Module, describe: Callable[[Path], None], originals: Originals | None
+    run_folder: Path,
+    model: nn.Module,
+    describe: Callable[[Path], None],
+    originals: Originals | None,
+    elsewhere: references.References,
 ) -> None:
     """The files that describe the model, and every weight that does not train, as it came.
 
-    `originals` are for a model that was rounded to bf16.
+    `originals` are for a model that was rounded to bf16. Weights that are `elsewhere` are not copied.
     """
     first_names = {id(weight): name for name, weight in reversed(model.state_dict(keep_vars=True).items())}
     fixed = {
         adapters.plain_name(name): weight
         for name, weight in model.state_dict(keep_vars=True).items()
-        if not weight.requires_grad and first_names[id(weight)] == name
+        if not weight.requires_grad and first_names[id(weight)] == name and adapters.plain_name(name) not in elsewhere
     }
 
     def values() -> Iterator[tuple[str, Tensor]]:
@@ -161,6 +167,8 @@ def save_frozen(
 
     with tensor_store.writing(run_folder / "frozen") as writer:
         writer.add_files(describe)
+        if elsewhere:
+            writer.add_files(lambda folder: (folder / references.FILE).write_text(json.dumps(elsewhere)))
         writer.add_tensors("weights", values())
 
 

@@ -12,6 +12,7 @@ from m4.code import own_name_of
 from m4.distributed import ranks
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
+from m4.training.checkpoints import references
 from m4.training.checkpoints.as_model import CONFIG_FILE
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.checkpoints.tensor_store import FILE_BYTES
@@ -90,7 +91,11 @@ def _grouped(sizes: dict[str, int]) -> dict[str, list[str]]:
 def _description(checkpoint: Checkpoint) -> list[Path]:
     """The files beside a model's weights. A checkpoint has the latest of a user's code, with a config that names it."""
     frozen, own = checkpoint.frozen, checkpoint.store
-    found = {name: frozen.folder / name for name in frozen.hashes if not name.endswith((".safetensors", ".py"))}
+    found = {
+        name: frozen.folder / name
+        for name in frozen.hashes
+        if not name.endswith((".safetensors", ".py", references.FILE))
+    }
     if CONFIG_FILE in own.hashes:
         code = json.loads((own.folder / CONFIG_FILE).read_bytes())["code_files"]
         found |= {name: own.folder / name for name in own.hashes if name in (CONFIG_FILE, *code)}

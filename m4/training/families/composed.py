@@ -114,7 +114,7 @@ class Composed:
         return original_weights(self.model, self.run.model.pretrained, names)
 
     def _open_cache(self) -> FeatureCache | None:
-        return open_cache(self.model, self.encoder.images, self.run.train)
+        return open_cache(self.model, self.encoder.images, self.run)
 
     def _takes_trees(self) -> bool:
         return self._traits().attends_by_document and takes_trees(self.model.config.text_config)
