@@ -5,7 +5,7 @@ import os
 from copy import deepcopy
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -27,6 +27,8 @@ class VLOOMConfig(PreTrainedConfig):
 
     # transformers' Trainer hands every other output to `compute_metrics`.
     keys_to_ignore_at_inference = ["token_losses", "cache", "past_key_values"]
+    # TRL reads it. No code is loaded this way.
+    auto_map: ClassVar[dict[str, str]] = {}
 
     format_version: int = FORMAT_VERSION
     # text_config.vocab_size counts every row: pretrained, added and padding.

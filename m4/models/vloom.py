@@ -4,14 +4,15 @@ import inspect
 import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText, Cache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Cache
 from transformers.utils import can_return_tuple
 
+from m4.compat import trl
 from m4.compat.transformers import CACHE, CausalOutput
 from m4.distributed.devices import send
 from m4.errors import UsageError
@@ -86,6 +87,14 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         if self._passes_pictures_on and self.cache_is_sound:
             return super().generate(*args, **kwargs)
         return generate_by_rereading(self, *args, **kwargs)
+
+    @property
+    def base_model(self) -> Any:
+        return partial(trl.run_without_head, self) if trl.is_in_trl(self) else self
+
+    def get_output_embeddings(self) -> Any:
+        head = super().get_output_embeddings()
+        return trl.WholeHead(head, self.config.num_tokens) if trl.is_in_trl(self) else head
 
     @cached_property
     def traits(self) -> LanguageTraits:
@@ -231,3 +240,5 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
 
 
 AutoModelForImageTextToText.register(VLOOMConfig, VLOOMForCausalLM)
+# TRL loads its reference model through this one.
+AutoModelForCausalLM.register(VLOOMConfig, VLOOMForCausalLM)
