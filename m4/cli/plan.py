@@ -20,6 +20,7 @@ def plan(
 
     run = load_run(config, overrides or [], trust_remote_code)
 
+    from m4.models.formats import described
     from m4.training.cluster.plan import make_plan
 
     found = make_plan(run, devices)
@@ -41,3 +42,5 @@ def plan(
     steps, each = run.train.steps, found.tokens_per_step
     length = f"{each * steps:,} in {steps:,} steps" if steps else f"as many steps as {run.train.epochs} epoch(s) take"
     print(f"Up to {each:,} tokens per step, in {found.accumulation} micro-batch(es) on each device; {length}.")
+    for line in described(found.formats):
+        print(line)

@@ -5,6 +5,7 @@ from collections import Counter
 
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
+from m4.models import formats
 from m4.models.parts import PARTS
 from m4.training.config.train import TrainSettings
 from m4.training.families import Family
@@ -26,6 +27,8 @@ def announce(family: Family, settings: TrainSettings) -> None:
         state = f"{share} at a rate of {settings.lr_of(part):g}" if trained[part] else "frozen"
         lines.append(f"  {part:<13}{sizes[part]:>15,}  {state}")
     logger.info("\n".join(lines))
+    if lines := formats.described(formats.fits(family.model)):
+        logger.info("\n".join(line.strip() for line in lines))
     for part in PARTS:
         if getattr(settings, f"{part}_lr") is not None and not trained[part]:
             logger.warning("train.%s_lr is not used, because nothing of that part trains.", part)

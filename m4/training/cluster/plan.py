@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from m4.models.formats import fits
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.loss import LOGITS_PER_CHUNK
 from m4.models.parts import parts_of
@@ -40,6 +41,8 @@ class Plan:
     accumulation: int
     # For ZeRO stages 0 to 3.
     memory: list[Memory]
+    # What stands in the way of each export format.
+    formats: dict[str, list[str]]
 
 
 def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
@@ -75,7 +78,9 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
         memory.append(Memory(weights, gradients, optimizer, activations))
     tokens = run.train.global_batch_size * run.data.seq_len
     label = "bf16" if width == 2 else "fp32"
-    return Plan(dict(parameters), dict(trainable), devices, label, tokens, run.train.accumulation(devices), memory)
+    return Plan(
+        dict(parameters), dict(trainable), devices, label, tokens, run.train.accumulation(devices), memory, fits(model)
+    )
 
 
 def _activations(model: VLOOMForCausalLM, run: RunSettings, width: int, device: str) -> int:
