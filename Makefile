@@ -5,7 +5,7 @@ export PYTHONPATH := $(CURDIR)
 QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-cuda test-slurm test-families soak test-oldest test-oldest-quick lint bench docs
+.PHONY: quickstart test test-cuda test-slurm test-families test-serving soak test-oldest test-oldest-quick lint bench docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -52,9 +52,13 @@ test-oldest-quick: .oldest/libraries/installed
 test-slurm: .venv/installed
 	$(BIN)/pytest --quiet -m slurm
 
-# Every type of causal language model that transformers lists, where a tiny one can be built.
+# Every type of causal language model that transformers lists, where a tiny one can be built, and the stock VLMs.
 test-families: .venv/installed
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'families or not families' tests/families
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'families or not families' tests/families tests/training/test_stock.py
+
+# Needs llama-server on the PATH, and llama.cpp's source, as in: make test-serving LLAMA_CPP=../llama.cpp
+test-serving: .venv/installed
+	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/python -m tests.serving
 
 # A hundred seeded faults in runs on one process and under ZeRO-3.
 soak: .venv/installed

@@ -11,7 +11,11 @@ from tests.runs import free_port
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["m4.cli.app", "m4.training.run", "deepspeed", "transformers.models.llama.modeling_llama"]
+    [
+        *("m4.cli.app", "m4.training.run", "deepspeed", "peft", "transformers.models.llama.modeling_llama"),
+        # Starting DeepSpeed's engine imports these.
+        *("torch._inductor.compile_fx", "torch._functorch.partitioners", "networkx"),
+    ]
 )
 
 

@@ -10,51 +10,56 @@ import torch
 
 from m4 import files, ownership
 from m4.errors import UsageError
-from m4.export import idefics, idefics3
+from m4.export import idefics, idefics3, lfm2_vl, llava
+from m4.export.adapter import write_adapter
 from m4.export.check import StockFormat, check_same_answers
+from m4.export.gguf import write_gguf
 from m4.hub.models import TRAINING_FILE
 from m4.models.config import VLOOMConfig
-from m4.models.idefics.writing import as_stock_model
+from m4.models.formats import check_fit
 from m4.models.loading.own_code import trust_code
 from m4.models.loading.sources import Source
+from m4.models.stock.loading import holds_a_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training.checkpoints.as_model import find_checkpoint, load_model, model_from_checkpoint
+from m4.training.checkpoints.as_model import description_of, find_checkpoint, load_model, model_from_checkpoint
 from m4.training.checkpoints.exporting import export_checkpoint, write_summary
 
 logger = logging.getLogger(__name__)
 
-STOCK_FORMATS: dict[str, StockFormat] = {"idefics": idefics, "idefics3": idefics3}
+STOCK_FORMATS: dict[str, StockFormat] = {each.NAME: each for each in (idefics, idefics3, llava, lfm2_vl)}
 
 
-def export(source: str | Path, out: Path, format: str = "vloom", trust_remote_code: bool = False) -> None:
+def export(
+    source: str | Path, out: Path, format: str = "vloom", trust_remote_code: bool = False, llama_cpp: Path | None = None
+) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not empty. Choose another folder, or remove it.")
     checkpoint, out = find_checkpoint(source), out.resolve()
-    if checkpoint and format == "vloom":
-        # No code would run here, but the export would pass it on.
-        trust_code(
-            VLOOMConfig.from_pretrained(checkpoint.frozen.folder),
-            Source(str(checkpoint.frozen.folder)),
-            trust_remote_code,
+    described = Source(str(description_of(source)))
+    is_stock = holds_a_stock_model(described, even_importable=bool(checkpoint))
+    if is_stock and not (checkpoint and format in ("vloom", "adapter")):
+        raise UsageError(
+            f"{source} is one of transformers' own models. A run of one can be exported as it is, or as an adapter."
         )
+    if checkpoint and format == "vloom":
+        if not is_stock:
+            # No code would run here, but the export would pass it on.
+            trust_code(VLOOMConfig.from_pretrained(described.name), described, trust_remote_code)
         export_checkpoint(checkpoint, out)
         return
-    options: dict[str, Any] = {
-        "dtype": None if format == "vloom" else torch.float32,
-        "trust_remote_code": trust_remote_code,
-    }
-    model = model_from_checkpoint(checkpoint, **options) if checkpoint else load_model(source, **options)
-    processor = VLOOMProcessor.for_model(model)
     with files.writing_to(out), ExitStack() as stack:
         partial = files.begin_folder(out)
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        if format == "vloom":
-            model.save_pretrained(partial)
-            processor.save_pretrained(partial)
+        if format == "adapter":
+            logger.info("With peft, the logits are within %.1g.", write_adapter(checkpoint, partial, trust_remote_code))
         else:
-            difference = _write_stock_folder(model, processor, format, partial)
-            logger.info("Stock transformers gives the same ids, and logits within %.1g.", difference)
+            options: dict[str, Any] = {
+                "dtype": None if format == "vloom" else torch.float32,
+                "trust_remote_code": trust_remote_code,
+            }
+            model = model_from_checkpoint(checkpoint, **options) if checkpoint else load_model(source, **options)
+            _write(model, VLOOMProcessor.for_model(model), format, partial, llama_cpp)
         if checkpoint:
             write_summary(checkpoint, partial)
         elif Path(source, TRAINING_FILE).is_file():
@@ -62,8 +67,18 @@ def export(source: str | Path, out: Path, format: str = "vloom", trust_remote_co
         ownership.publish(out)
 
 
-def _write_stock_folder(model: VLOOMForCausalLM, processor: VLOOMProcessor, format: str, folder: Path) -> float:
-    """`model` is in fp32. Returns the largest difference between its logits and those of what was written."""
-    as_stock_model(model, format).save_pretrained(folder)
+def _write(
+    model: VLOOMForCausalLM, processor: VLOOMProcessor, format: str, folder: Path, llama_cpp: Path | None
+) -> None:
+    if format == "vloom":
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        return
+    check_fit(model, format)
+    if format == "gguf":
+        write_gguf(model, processor, folder, llama_cpp)
+        return
+    STOCK_FORMATS[format].stock_model(model).save_pretrained(folder)
     STOCK_FORMATS[format].stock_processor(model, processor).save_pretrained(folder)
-    return check_same_answers(model, processor, STOCK_FORMATS[format], folder)
+    difference = check_same_answers(model, processor, STOCK_FORMATS[format], folder)
+    logger.info("Stock transformers gives the same ids, and logits within %.1g.", difference)

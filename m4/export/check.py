@@ -11,37 +11,56 @@ from m4.errors import UsageError
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
+# Rounding grows with the logits, so this holds for those up to 10, and in proportion above.
 TOLERANCE = 1e-3
+QUESTION = "What is in the picture?"
 
 
 class StockFormat(Protocol):
     NAME: str
 
+    def stock_model(self, model: VLOOMForCausalLM) -> hf.PreTrainedModel: ...
+
     def stock_processor(self, model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin: ...
 
-    def prompts(self, ours: VLOOMProcessor, stock: Any, picture: Image.Image, text: str) -> tuple[Any, Any]:
-        """The picture and then the text, from each of the two processors."""
+    def prompts(self, ours: VLOOMProcessor, stock: Any, picture: Image.Image) -> tuple[Any, Any]:
+        """A question about the picture, from each of the two processors."""
 
     def likely_cause(self, model: VLOOMForCausalLM) -> str:
         """A sentence on why the logits differ, or nothing."""
+
+
+def trial_picture(size: tuple[int, int] = (333, 201)) -> Image.Image:
+    """It has fine detail, and is no square, so that a difference in resizing or cropping shows."""
+    detail = Image.effect_mandelbrot(size, (-0.9, 0.0, -0.55, 0.25), 60)
+    return Image.merge(
+        "RGB", (detail, Image.radial_gradient("L").resize(size), Image.linear_gradient("L").resize(size))
+    )
+
+
+def chat_prompts(ours: Any, stock: Any, picture: Image.Image, **options: Any) -> tuple[Any, Any]:
+    """Each through its own chat template."""
+    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]}]
+    asking = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    first, second = (each.apply_chat_template(chat, **asking, processor_kwargs=dict(options)) for each in (ours, stock))
+    return first, second
 
 
 @torch.no_grad()
 def check_same_answers(model: VLOOMForCausalLM, processor: VLOOMProcessor, format: StockFormat, folder: Path) -> float:
     """The folder's processor must give our ids, and its model our logits. Returns their largest difference."""
     stock = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    bands = Image.linear_gradient("L"), Image.radial_gradient("L"), Image.linear_gradient("L").rotate(90)
-    picture = Image.merge("RGB", bands)
-    ours, inputs = format.prompts(processor, hf.AutoProcessor.from_pretrained(folder), picture, "A picture of")
+    ours, inputs = format.prompts(processor, hf.AutoProcessor.from_pretrained(folder), trial_picture())
     if not torch.equal(ours["input_ids"], inputs["input_ids"]):
         raise UsageError(
             f"The {format.NAME} processor gives other token ids than this model's, so nothing was exported."
         )
-    inputs["pixel_values"] = ours["pixel_values"][None]
-    difference = float((stock(**inputs).logits - model(**ours).logits[..., : model.config.num_tokens]).abs().max())
-    if not difference <= TOLERANCE:
-        raise UsageError(
-            f"As {format.NAME}, the model's logits change by {difference:.2g}, so nothing was exported."
-            + format.likely_cause(model)
-        )
+    expected = model(**ours).logits[..., : model.config.num_tokens]
+    return checked_difference(stock(**inputs).logits, expected, format.NAME, format.likely_cause(model))
+
+
+def checked_difference(found: torch.Tensor, expected: torch.Tensor, name: str, cause: str = "") -> float:
+    difference = float((found - expected).abs().max())
+    if not difference <= TOLERANCE * max(1, float(expected.abs().max()) / 10):
+        raise UsageError(f"As {name}, the model's logits change by {difference:.2g}, so nothing was exported.{cause}")
     return difference

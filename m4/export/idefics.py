@@ -6,8 +6,9 @@ from typing import Any
 import transformers as hf
 from PIL import Image
 
-from m4.errors import UsageError
+from m4.export.check import QUESTION
 from m4.export.preprocessing import image_options, stock_tokenizer
+from m4.models.idefics.writing import as_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
@@ -16,12 +17,12 @@ logger = logging.getLogger(__name__)
 NAME = "idefics"
 
 
+def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
+    return as_stock_model(model, NAME)
+
+
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
     settings = processor.image_processor.settings
-    if settings.resize == "pad":
-        raise UsageError("image_fit is 'pad', and Idefics' processor cannot pad pictures.")
-    if settings.resize == "longest":
-        raise UsageError("vision_model_name: its preprocessing pads pictures, which Idefics' cannot.")
     if settings.resize == "shortest" or settings.crop_fraction != 1:
         logger.warning("Idefics' processor stretches pictures to a square; this model's cropped them.")
     if not model.config.hide_image_after_eos:
@@ -31,10 +32,13 @@ def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.Pr
     return hf.IdeficsProcessor(images, stock_tokenizer(processor, adds_bos=False), image_size=settings.size)
 
 
-def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image, text: str) -> tuple[Any, Any]:
-    return ours(text="<image>" + text, images=picture, return_tensors="pt"), stock(
-        text=[[picture, text]], return_tensors="pt"
+def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image) -> tuple[Any, Any]:
+    """Idefics has no chat template, and may fit a picture in another way, which has been warned of."""
+    own, theirs = (
+        ours(text="<image>" + QUESTION, images=picture, return_tensors="pt"),
+        stock(text=[[picture, QUESTION]], return_tensors="pt"),
     )
+    return own, {**theirs, "pixel_values": own["pixel_values"][None]}
 
 
 def likely_cause(model: VLOOMForCausalLM) -> str:

@@ -5,11 +5,18 @@ from typing import Any
 import transformers as hf
 from PIL import Image
 
+from m4.compat.torchvision import HAS_LANCZOS
+from m4.export.check import chat_prompts
 from m4.export.preprocessing import image_options, stock_tokenizer
+from m4.models.idefics.writing import as_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
 NAME = "idefics3"
+
+
+def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
+    return as_stock_model(model, NAME)
 
 
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
@@ -24,10 +31,11 @@ def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.Pr
     return hf.Idefics3Processor(images, tokenizer, processor.image_seq_len, processor.chat_template)
 
 
-def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image, text: str) -> tuple[Any, Any]:
+def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image) -> tuple[Any, Any]:
     # Tiles would only cost time.
-    options: dict[str, Any] = {"images": [picture], "do_image_splitting": False, "return_tensors": "pt"}
-    return ours(text="<image>" + text, **options), stock(text="<image>" + text, **options)
+    own, theirs = chat_prompts(ours, stock, picture, do_image_splitting=False)
+    # On an older torchvision, its processor resizes bicubically in place of Lanczos.
+    return own, theirs if HAS_LANCZOS else {**theirs, "pixel_values": own["pixel_values"][None]}
 
 
 def likely_cause(model: VLOOMForCausalLM) -> str:

@@ -125,7 +125,7 @@ class ModelSettings(Settings):
     """Normalise the perceiver's queries and keys. Default: `qk_layer_norms`."""
     projector_type: Literal["linear", "mlp"] = "linear"
     """What maps inline picture tokens to the LM's embeddings."""
-    image_markup: Literal["idefics", "idefics3", "llava"] | None = None
+    image_markup: Literal["idefics", "idefics3", "llava", "lfm2"] | None = None
     """Whose way of writing a picture among the text to follow. Default: `idefics`, or `idefics3` with tiles."""
     max_tiles_per_side: int = Field(1, ge=1, le=6)
     """Above 1, a picture is scaled to this many tiles along its longer side, and a whole view follows. Inline only."""

@@ -42,6 +42,7 @@ class VLOOMProcessor(ProcessorMixin):
         format_version: int = FORMAT_VERSION,
         image_boundaries: bool = True,
         fusion: str | None = None,
+        image_markup: str | None = None,
     ) -> None:
         if format_version > FORMAT_VERSION:
             raise UsageError(f"This processor has format {format_version}, which is newer than this m4. Upgrade m4.")
@@ -50,6 +51,7 @@ class VLOOMProcessor(ProcessorMixin):
         self.image_seq_len = image_seq_len
         self.prepend_bos = prepend_bos
         self.image_boundaries = image_boundaries
+        self.image_markup = image_markup
         # The first release's processors do not say.
         self.fusion = fusion or ("cross_attention" if image_seq_len == 1 else "inline")
         self.format_version = FORMAT_VERSION
@@ -108,7 +110,8 @@ class VLOOMProcessor(ProcessorMixin):
             config.image_seq_len,
             config.prepend_bos,
             template,
-            image_boundaries=config.image_markup != "llava",
+            image_boundaries=config.image_markup not in ("llava", "lfm2"),
+            image_markup=config.image_markup,
             fusion=config.fusion,
         )
 
@@ -170,7 +173,13 @@ class VLOOMProcessor(ProcessorMixin):
     @property
     def markup(self) -> PictureMarkup:
         tiled = self.image_settings.get("resize") == "tiles"
-        return PictureMarkup(self.image_seq_len, tiled, self.image_boundaries, self.fusion == "cross_attention")
+        return PictureMarkup(
+            self.image_seq_len,
+            tiled,
+            self.image_boundaries,
+            self.fusion == "cross_attention",
+            self.image_markup == "lfm2",
+        )
 
     @property
     def image_processor(self) -> ImageProcessor:

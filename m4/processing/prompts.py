@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from m4.errors import extra
-from m4.models.language.tokens import BOUNDARY, GLOBAL_VIEW, IMAGE, TILE
+from m4.models.language.tokens import BOUNDARY, GLOBAL_VIEW, IMAGE, LFM2_ENDS, TILE
 from m4.processing.video import Clip
 
 # In a prompt, where a clip goes. It is no token.
@@ -24,6 +24,8 @@ class PictureMarkup:
     bounded: bool = True
     # Under cross-attention, a clip is written as one picture.
     joins_frames: bool = False
+    # LFM2-VL's, which has tokens of its own around a picture, and none between its rows.
+    as_lfm2: bool = False
 
     @property
     def shares_boundary(self) -> bool:
@@ -35,6 +37,8 @@ class PictureMarkup:
 
     def of(self, grid: tuple[int, int]) -> str:
         """One picture, with so many rows and columns of tiles, or of tokens."""
+        if self.as_lfm2:
+            return (IMAGE * (self.image_seq_len or grid[0] * grid[1])).join(LFM2_ENDS)
         view = IMAGE * self.image_seq_len or "\n".join([IMAGE * grid[1]] * grid[0])
         if not self.tiled:
             return BOUNDARY + view + BOUNDARY if self.bounded else view

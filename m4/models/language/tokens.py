@@ -13,6 +13,7 @@ BOUNDARY = "<fake_token_around_image>"
 GLOBAL_VIEW = "<global-img>"
 TILE = "<row_{}_col_{}>"
 IDEFICS3_TOKENS = (GLOBAL_VIEW, *(TILE.format(row, column) for row in range(1, 7) for column in range(1, 7)))
+LFM2_ENDS = "<|image_start|>", "<|image_end|>"
 MARKUP = (BOUNDARY, IMAGE, *IDEFICS3_TOKENS)
 BYTE_TOKENIZER = "builtin:bytes"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -46,7 +47,9 @@ def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
 
 
 def markup_tokens(config: Any) -> tuple[str, ...]:
-    pictures = {"idefics3": MARKUP, "llava": (IMAGE,)}.get(config.image_markup, (BOUNDARY, IMAGE))
+    pictures = {"idefics3": MARKUP, "llava": (IMAGE,), "lfm2": (IMAGE, *LFM2_ENDS)}.get(
+        config.image_markup, (BOUNDARY, IMAGE)
+    )
     return (*pictures, config.end_of_turn) if config.end_of_turn else pictures
 
 

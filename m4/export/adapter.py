@@ -1,0 +1,104 @@
+"""A run's LoRA in peft's format, with whatever else it trained."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from m4.data.document import Document, Picture, Text, Turn
+from m4.data.settings import EncodingSettings
+from m4.errors import UsageError
+from m4.evaluation.stock import predictor_for
+from m4.export.check import QUESTION, checked_difference, trial_picture
+from m4.hub.models import public_name
+from m4.models.idefics import keys
+from m4.models.idefics.reading import foreign_format
+from m4.models.loading.sources import Source
+from m4.models.parts import is_stock
+from m4.training.checkpoints.as_model import load_for_inference
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.config.file import read_run
+from m4.training.families.start import first_model
+from m4.training.families.stock_start import stock_source
+
+
+@torch.no_grad()
+def write_adapter(checkpoint: Checkpoint | None, folder: Path, trusted: bool) -> float:
+    """Returns how far the logits are from the run's, when peft lays the adapter on the model that it began with."""
+    import peft
+    from transformers import AutoModelForImageTextToText
+
+    if checkpoint is None or not checkpoint.adapters:
+        raise UsageError(
+            "The adapter format needs a run with model.lora, or a checkpoint of one. In final/ they are merged."
+        )
+    run = read_run(checkpoint.frozen.folder.parent / "config.yaml")
+    merged, processor = load_for_inference(checkpoint.store.folder, trust_remote_code=trusted, dtype=torch.float32)
+    if getattr(merged.config, "own_code", None) or not run.model.lora:
+        raise UsageError("A model with a connector or an architecture of your own does not fit the adapter format.")
+    # An imported SmolVLM's adapter is for transformers' class.
+    foreign = not is_stock(merged) and run.model.pretrained and foreign_format(Source(run.model.pretrained))
+    foreign = foreign if foreign != "idefics" and not run.model.added_tokens else None
+
+    def renamed(name: str) -> str:
+        return keys.theirs(name, foreign) if foreign else name
+
+    trained = checkpoint.store.tensors("weights")
+    weights = {renamed(name).replace(".default.", "."): trained.read(name) for name in trained.file_of}
+    if foreign or stock_source(run):
+        base = AutoModelForImageTextToText.from_pretrained(run.model.pretrained, dtype=torch.float32)
+    else:
+        base, _ = first_model(
+            run.model_copy(update={"model": run.model.model_copy(update={"lora": None})}), torch.float32
+        )
+    whole = _modules_holding(base, weights)
+    peft.LoraConfig(
+        r=run.model.lora.rank,
+        lora_alpha=run.model.lora.alpha,
+        target_modules=[renamed(f"{name}.")[:-1] for name in checkpoint.adapters],
+        fan_in_fan_out=any(recipe["transposed"] for recipe in checkpoint.adapters.values()),
+        modules_to_save=whole or None,
+        base_model_name_or_path=run.model.pretrained and public_name(run.model.pretrained),
+        inference_mode=True,
+    ).save_pretrained(str(folder))
+    save_file(
+        {f"base_model.model.{name}": value.clone() for name, value in weights.items()},
+        folder / "adapter_model.safetensors",
+    )
+
+    predictor = predictor_for(merged.cpu(), processor, EncodingSettings())
+    asked = Document((Turn("user"), Picture(trial_picture((64, 48))), Text(QUESTION, False), Turn("assistant")))
+    predictor.encoder.images.settings.split = False
+    inputs = predictor.inputs([predictor.encoder.whole(asked)], "left")
+    del inputs["labels"]
+    theirs = inputs | {"pixel_values": inputs["pixel_values"][None]} if foreign else inputs
+    found, expected = peft.PeftModel.from_pretrained(base, str(folder)).eval()(**theirs).logits, merged(**inputs).logits
+    return checked_difference(found, expected, "an adapter")
+
+
+def _modules_holding(base: Any, weights: dict[str, torch.Tensor]) -> list[str]:
+    """The outermost ones that trained whole. `weights` gains their buffers, and tied weights' other names."""
+    known = dict(base.named_parameters(remove_duplicate=False))
+    by_weight = {known[name]: value for name, value in weights.items() if name in known}
+    weights |= {name: by_weight[weight] for name, weight in known.items() if weight in by_weight}
+    found: list[str] = []
+    for path, module in base.named_modules():
+        own, is_list = list(module.parameters()), isinstance(module, torch.nn.ModuleList)
+        if (
+            own
+            and all(weight in by_weight for weight in own)
+            and not is_list
+            and not path.startswith(tuple(f"{each}." for each in found))
+        ):
+            found.append(path)
+            weights |= {f"{path}.{name}": value for name, value in module.state_dict().items()} | weights
+    if any(path.startswith("cross_attention.") for path in found):
+        raise UsageError(
+            "Cross-attention blocks that train do not fit the adapter format, since peft cannot replace them."
+        )
+    if loose := [
+        name for name in weights.keys() & known.keys() if not name.startswith(tuple(f"{each}." for each in found))
+    ]:
+        raise UsageError(f"{loose[0]} was trained, but belongs to no module that peft could save whole.")
+    return found
