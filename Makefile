@@ -5,7 +5,7 @@ export PYTHONPATH := $(CURDIR)
 QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-cuda test-slurm test-families test-serving soak test-oldest test-oldest-quick lint bench docs
+.PHONY: quickstart test test-cuda test-slurm test-families test-serving test-real soak test-oldest test-oldest-quick lint bench docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -59,6 +59,10 @@ test-families: .venv/installed
 # Needs llama-server on the PATH, and llama.cpp's source, as in: make test-serving LLAMA_CPP=../llama.cpp
 test-serving: .venv/installed
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/python -m tests.serving
+
+# Downloads SmolVLM-256M, SmolLM2-135M and DINOv2-small.
+test-real: .venv/installed data/stamps data/fashion
+	$(BIN)/python -m tests.real_models
 
 # A hundred seeded faults in runs on one process and under ZeRO-3.
 soak: .venv/installed

@@ -22,7 +22,8 @@ SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "n
 MODEL = {
     "language_model_params": SMALL | {"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True},
     "tokenizer_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "vision_model_params": SMALL | {"model_type": "siglip_vision_model", "image_size": 64, "patch_size": 16},
+    "vision_model_params": SMALL
+    | {"model_type": "siglip_vision_model", "image_size": 64, "patch_size": 16, "num_hidden_layers": 3},
     "fusion": "inline",
     "image_fit": "native",
     "image_markup": "lfm2",

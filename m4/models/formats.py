@@ -58,7 +58,7 @@ def _idefics(model: Any) -> Needs:
         | {
             "image_markup": (config.image_markup, ("idefics",)),
             "pixel_shuffle_factor": (config.pixel_shuffle_factor, (1,)),
-            f"{_ENCODER} type": (config.vision_config.model_type, ("clip_vision_model",)),
+            f"{_ENCODER} type": (type(config.vision_config).model_type, ("clip_vision_model",)),
             f"{_LM} type": (text.model_type, ("llama",)),
         }
     )
@@ -81,7 +81,7 @@ def _idefics3(model: Any) -> Needs:
     return _last_layer(config) | {
         "image_markup": (config.image_markup, ("idefics3",)),
         "projector_type": (config.projector_type, ("linear",)),
-        f"{_ENCODER} type": (config.vision_config.model_type, (_SIGLIP, "idefics3_vision", "smolvlm_vision")),
+        f"{_ENCODER} type": (type(config.vision_config).model_type, (_SIGLIP, "idefics3_vision", "smolvlm_vision")),
     }
 
 
@@ -113,14 +113,18 @@ def _lfm2_vl(model: Any) -> Needs:
         | {
             "image_markup": (config.image_markup, ("lfm2",)),
             "vision_feature_layer": (config.vision_feature_layer, (None,)),
-            f"{_ENCODER} type": (config.vision_config.model_type, (_SIGLIP, "siglip2_vision_model")),
+            f"{_ENCODER} type": (type(config.vision_config).model_type, (_SIGLIP, "siglip2_vision_model")),
         }
     )
 
 
 def _gguf(model: Any) -> Needs:
+    encoder = model.config.vision_config
+    # The converter numbers the projector's layers among the encoder's.
+    depth = min(3, getattr(encoder, "num_hidden_layers", 3))
     return _lfm2_vl(model) | {
-        f"{_ENCODER} patch_size": (getattr(model.config.vision_config, "patch_size", None), (16,))
+        f"{_ENCODER} patch_size": (getattr(encoder, "patch_size", None), (16,)),
+        f"{_ENCODER} least number of layers": (depth, (3,)),
     }
 
 

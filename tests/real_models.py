@@ -1,0 +1,61 @@
+"""`make test-real`: checks on small real models, which come from the hub."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import m4
+from tests.runs import column, vloom
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def smolvlm_as_a_stock_model_has_the_losses_of_our_import(folder):
+    pictures = sorted(Path("data/stamps/files").absolute().glob("*.png"))[:4]
+    records = [
+        {"image": path, "question": "What is it?", "answer": path.with_suffix(".txt").read_text()} for path in pictures
+    ]
+    ways = {
+        "ours": {"max_tiles_per_side": 1},
+        "stock": {"as_stock": True, "processor_params": {"do_image_splitting": False}},
+    }
+    losses = []
+    for name, model in ways.items():
+        settings = {"output_dir": folder / name, "steps": 2, "global_batch_size": 1, "lr": 1e-4, "precision": "fp32"}
+        config = {
+            "model": {"pretrained": SMOLVLM} | model,
+            "data": {"train": records, "seq_len": 200},
+            "train": settings,
+        }
+        losses.append(column(m4.train(config).metrics))
+    print("Losses, imported and as a stock model:", *losses)
+    assert max(abs(ours - stock) for ours, stock in zip(*losses, strict=True)) < 1e-4
+
+
+def smolvlm_goes_out_as_it_came(folder):
+    assert vloom("export", SMOLVLM, folder / "out", "--format", "idefics3") == 0
+
+
+def nf4_learns_nearly_as_fp32_does(folder):
+    words = "model.lora={rank: 8}", "train.steps=16", "train.global_batch_size=1", "train.validate_every=4"
+    words += "data.validation=[data/fashion/test]", "data.validation_documents=16", "train.validation_samples=0"
+    losses = []
+    for kind in ("null", "nf4"):
+        result = m4.train(
+            "configs/fashion-inline.yaml", *words, f"model.quantize={kind}", f"train.output_dir={folder / kind}"
+        )
+        losses.append([line["val_loss"] for line in result.metrics if "val_loss" in line])
+    print("Validation losses, in fp32 and in NF4:", *losses)
+    exact, small = losses
+    assert small[-1] < small[0] / 2 and small[-1] < 1.15 * exact[-1]
+
+
+if __name__ == "__main__":
+    for check in (
+        smolvlm_as_a_stock_model_has_the_losses_of_our_import,
+        smolvlm_goes_out_as_it_came,
+        nf4_learns_nearly_as_fp32_does,
+    ):
+        if all(word in check.__name__ for word in sys.argv[1:]):
+            with tempfile.TemporaryDirectory() as scratch:
+                check(Path(scratch))
