@@ -11,7 +11,7 @@ from tests.distributed.test_engines import cut_back
 from tests.runs import ROOT, column, metrics, train
 from tests.tiny import prompt
 
-RUNS = sorted((ROOT / "tests/fixtures").glob("format-*/*"))
+RUNS = sorted(path.parent for path in (ROOT / "tests/fixtures").glob("format-*/*/config.yaml"))
 every_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
 
 
