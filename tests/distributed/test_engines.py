@@ -11,6 +11,8 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from tests.distributed.commands import train_each
+from tests.forks import launch
 from tests.runs import (
     BIN,
     REALLY_SHARDED,
@@ -32,7 +34,8 @@ ENGINES = {"ddp": [], "zero1": ["train.zero_stage=1"], "zero2": ["train.zero_sta
 
 def on_two_ranks(config, runs, common=()):
     commands = [[f"train.output_dir={config.parent / name}", *common, *overrides] for name, overrides in runs.items()]
-    run(*launcher("torchrun"), "tests.distributed.commands", config, json.dumps(commands), log=config.parent / "log")
+    code, output = launch(train_each, config, commands, ranks=2, log=config.parent / "log", timeout=250)
+    assert code == 0, output[-6000:]
     return {name: metrics(config.parent / name) for name in runs}
 
 

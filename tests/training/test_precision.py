@@ -8,7 +8,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
-from tests.runs import REALLY_SHARDED, column, launcher, metrics, run, train, write_config, write_pairs
+from tests.distributed.commands import train_each
+from tests.forks import launch
+from tests.runs import REALLY_SHARDED, column, metrics, train, write_config, write_pairs
 from tests.tiny import FUSIONS
 
 BF16 = "train.precision=bf16"
@@ -21,14 +23,8 @@ def final(folder):
 def in_one_process(config, runs):
     """DeepSpeed leaves its marks on a process, so its runs get their own."""
     commands = [[f"train.output_dir={config.parent / name}", *overrides] for name, overrides in runs.items()]
-    run(
-        *launcher("python"),
-        "tests.distributed.commands",
-        config,
-        json.dumps(commands),
-        log=config.parent / "log",
-        timeout=280,
-    )
+    code, output = launch(train_each, config, commands, log=config.parent / "log", timeout=280)
+    assert code == 0, output[-6000:]
 
 
 def stage(number):
