@@ -49,7 +49,10 @@ class Cache:
         path = self.folder / f"{hashlib.sha256(f'{VERSION} {key}'.encode(errors='replace')).hexdigest()}.data"
         with suppress(FileNotFoundError):
             return self._opened(path)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(self.folder, os.W_OK | os.X_OK):
+            raise PermissionError(f"Cannot write to the data cache {self.folder}. Set cache_dir to another folder.")
         with FileLock(path.with_suffix(".lock")):
             with suppress(FileNotFoundError):
                 return self._opened(path)
@@ -57,7 +60,6 @@ class Cache:
 
     def one_at_a_time(self) -> FileLock:
         """For work that takes much memory."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / "heavy.lock")
 
     def _opened(self, path: Path) -> IO[bytes]:

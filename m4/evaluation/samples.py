@@ -55,6 +55,10 @@ def read_samples(dataset: Dataset, limits: Limits, limit: int | None, seed: int)
         except UsageError as error:
             skips.append(Skip(shard.origin(address.record), first_line(error)))
             continue
+        if document.samples and document.is_chat:
+            for number, each in enumerate(document.separate()):
+                samples[address, number] = Sample(shard.origin(address.record), each)
+            continue
         files = tuple(picture.source for picture in document.pictures if isinstance(picture.source, Path))
         key = files if files and document.answers and not document.is_chat else address
         if earlier := samples.get(key):

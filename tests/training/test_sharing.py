@@ -14,7 +14,8 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address
 from m4.data.packing import Piece, Row
 from m4.data.readers import open_dataset
-from m4.data.settings import DataSettings, SourceSettings
+from m4.data.settings import DataSettings, Limits, SourceSettings
+from m4.evaluation.samples import read_samples
 from m4.models.attention import attend, kernel
 from m4.models.attention.reach import Boundaries, Reach
 from m4.models.layout import lay_out
@@ -167,3 +168,8 @@ def test_shared_native_pictures_resume_under_zero3_and_from_the_feature_cache(co
     assert column(metrics(tmp_path / "two")) == pytest.approx(expected, abs=1e-4)
     cached = train(config, tmp_path / "cached", *words, f"train.feature_cache={tmp_path / 'cache'}")
     assert column(cached) == pytest.approx(expected, abs=1e-5)
+
+
+def test_every_shared_question_is_scored(questions):
+    samples, _ = read_samples(open_dataset(SourceSettings(path=questions, share_pictures=True)), Limits(), None, 0)
+    assert len(samples) == 28 and {sample.question.text for sample in samples} == set(CAPTIONS)

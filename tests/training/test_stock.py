@@ -12,7 +12,7 @@ import m4
 from m4.data.document import Video
 from m4.models.vision.backend import ImageSettings
 from tests.clips import write_clip
-from tests.distributed.test_engines import SHARDED, cut_back
+from tests.distributed.test_engines import SHARDED, cut_back, on_two_ranks
 from tests.forks import command, launch
 from tests.runs import column, metrics, train, vloom, write_jsonl
 from tests.stock_models import STOCK, WITH_VIDEO, save_stock
@@ -199,3 +199,11 @@ def test_what_is_not_supported_gets_one_line_that_says_what_is(backbones, tmp_pa
     assert "it is a llama model. m4 takes its own models, and the decoder-only" in capsys.readouterr().err
     assert vloom("train", config, "model.fusion=inline") == 1
     assert "model.fusion is for composed models" in capsys.readouterr().err
+
+
+def test_ddp_in_bf16_with_a_rank_that_has_only_text(tmp_path):
+    config, *_ = prepared("gemma3", tmp_path)
+    words = "train.epochs=2", "train.global_batch_size=2", "data.packing=false", "model.lora={rank: 2}"
+    expected = train(config, tmp_path / "one", *words)
+    lines = on_two_ranks(config, {"two": ["train.precision=bf16"]}, words)["two"]
+    assert column(lines) == pytest.approx(column(expected), rel=0.02)
