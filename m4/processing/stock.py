@@ -112,7 +112,7 @@ class StockProcessor:
         tags = [self._token("video" if isinstance(each, tuple) else "image") for each in shown]
         given: dict[str, Any] = {"images": [stills]} if stills else {}
         if clips:
-            given |= {"videos": [[np.stack(frames) for _, frames in clips]], "do_sample_frames": False}
+            given |= {"videos": [[np.array(frames) for _, frames in clips]], "do_sample_frames": False}
             given["video_metadata"] = [[_described(clip) for clip, _ in clips]]
         end = self.tokenizer.eos_token
         try:

@@ -36,7 +36,7 @@ def load_whole(load: Callable[..., Any], source: Source, config: PreTrainedConfi
     encoder = vision.build_encoder(config.vision_config, config.dtype)
     # transformers empties the buffers that are not stored, and does not know how to refill them all.
     computed, language = _computed_buffers(encoder), {}
-    if isinstance(config, VLOOMConfig) and not config.architecture:
+    if isinstance(config, VLOOMConfig) and config.num_pretrained_tokens and not config.architecture:
         with init_empty_weights(include_buffers=False), local_torch_dtype(config.dtype), no_init_weights():
             language = _computed_buffers(
                 build_language_model(deepcopy(config.text_config), config.num_pretrained_tokens)

@@ -75,7 +75,7 @@ class Source:
     @property
     def commit(self) -> str | None:
         """None for a folder."""
-        return self._snapshot and self._snapshot.commit
+        return self._snapshot.commit if self._snapshot else None
 
     @cached_property
     def _snapshot(self) -> Snapshot | None:

@@ -56,4 +56,4 @@ def with_references(stored: WeightFiles, file: Path) -> WeightFiles:
 
 
 def _hash(tensor: Tensor) -> str:
-    return hashlib.sha256(tensor.detach().cpu().contiguous().view(torch.uint8).numpy()).hexdigest()
+    return hashlib.sha256(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()

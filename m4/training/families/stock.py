@@ -57,7 +57,7 @@ class Stock:
             add_lora(self.model, run.model.lora, run.train.seed)
         self._language, self._parts = language_model_of(self.model), parts_of(self.model)
         self._is_sharded = zero.has_shards(self.model) and ranks.world_size() > 1
-        self._packs, self._transform, self._loops_over_pictures = False, None, False
+        self._packs = self._loops_over_pictures = False
         with refusing(self.model, "cannot be trained", f" {SUPPORTED}"), probing(self.model):
             self._try_the_model()
         if run.train.activation_checkpointing:
