@@ -2,12 +2,14 @@
 
 import base64
 import io
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 from m4.errors import UsageError, extra
 from m4.pages.html import render
@@ -17,6 +19,7 @@ Line = dict[str, Any]
 MOST_POINTS = 400
 MOST_SKIPS = 100
 MOST_SAMPLE_STEPS = 6
+LINE_STYLES = ["-", "--", ":", "-."]
 
 
 def _one(key: str) -> Callable[[Line], dict[str, Any]]:
@@ -47,7 +50,31 @@ def report_page(folders: list[Path]) -> str:
         runs[name if names.count(name) == 1 else str(folder)] = folder, lines
     charts = {title: _chart(title, {name: lines for name, (_, lines) in runs.items()}) for title in CHARTS}
     described = [_described(name, *run) for name, run in runs.items()]
-    return render("report.html.jinja", title=", ".join(runs), charts=charts, runs=described)
+    settings = _differing([folder for folder, _ in runs.values()])
+    samples = list(dict.fromkeys(sample for run in described for sample in run["samples"]))
+    return render(
+        "report.html.jinja", title=", ".join(runs), charts=charts, runs=described, settings=settings, samples=samples
+    )
+
+
+def _differing(folders: list[Path]) -> dict[str, list[str]]:
+    """Each run's value of the settings that are not the same in all."""
+
+    def flat(values: Any, prefix: str) -> dict[str, str]:
+        if not (isinstance(values, dict | list) and values):
+            return {prefix[:-1]: json.dumps(values, ensure_ascii=False, default=str)}
+        inner = values.items() if isinstance(values, dict) else enumerate(values)
+        return {name: text for key, value in inner for name, text in flat(value, f"{prefix}{key}.").items()}
+
+    files = (folder / "config.yaml" for folder in folders)
+    configs = [flat(yaml.safe_load(file.read_bytes()), "") if file.is_file() else {} for file in files]
+    names = dict.fromkeys(name for config in configs for name in config if name != "train.output_dir")
+    values = {name: [config.get(name, "null") for config in configs] for name in names}
+    return {name: own for name, own in values.items() if len(set(own)) > 1}
+
+
+def _is_finite(line: Line) -> bool:
+    return line.get("grad_norm", 0) is not None and (line["loss"] is not None or not line.get("learned_tokens", 1))
 
 
 def _described(name: str, folder: Path, lines: list[Line]) -> dict[str, Any]:
@@ -68,6 +95,10 @@ def _described(name: str, folder: Path, lines: list[Line]) -> dict[str, Any]:
         "tokens": sum(line["tokens"] for line in lines),
         "minutes": sum(line["seconds"] for line in lines) / 60,
         "latest": latest,
+        # The step from which nothing was finite.
+        "diverged": None
+        if _is_finite(lines[-1])
+        else 1 + max((line["step"] for line in lines if _is_finite(line)), default=0),
         "skips": skips[:MOST_SKIPS],
         "skipped": len(skips),
         "sample_steps": steps,
@@ -82,20 +113,23 @@ def _chart(title: str, runs: dict[str, list[Line]]) -> str | None:
         for line in lines:
             for name, value in CHARTS[title](line).items():
                 if value is not None:
-                    series[": ".join(filter(None, [run if len(runs) > 1 else "", name]))].append((line["step"], value))
+                    series[run, name].append((line["step"], value))
     if not series:
         return None
     figure = extra("matplotlib.figure", "report").Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
-    for index, points in enumerate(series.values()):
+    names = list(dict.fromkeys(name for _, name in series))
+    for (run, name), points in series.items():
         means = np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), MOST_POINTS))])
-        axes.plot(
-            *means.T, marker="o" if len(points) < 15 else "", markersize=3, linestyle=["-", "--", ":"][index // 10 % 3]
+        # A run keeps its colour in every chart. A run by itself has all colours for its series.
+        colour, style = (
+            (list(runs).index(run), names.index(name)) if len(runs) > 1 else divmod(names.index(name), 10)[::-1]
         )
-    if any(series):
-        for label in axes.legend(
-            axes.lines, list(series), fontsize="small", frameon=False, ncols=1 + len(series) // 8
-        ).texts:
+        marker = "o" if len(points) < 15 else ""
+        axes.plot(*means.T, color=f"C{colour}", linestyle=LINE_STYLES[style % 4], marker=marker, markersize=3)
+    labels = [": ".join(filter(None, [run if len(runs) > 1 else "", name])) for run, name in series]
+    if any(labels):
+        for label in axes.legend(axes.lines, labels, fontsize="small", frameon=False, ncols=1 + len(series) // 8).texts:
             label.set_parse_math(False)
     axes.set_xlabel("step")
     axes.grid(alpha=0.25)

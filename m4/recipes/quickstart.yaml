@@ -12,6 +12,9 @@ data:
   seq_len: 72
   train:
     - path: builtin:shapes
+  validation:
+    - path: builtin:shapes/test
+  validation_documents: 16
 train:
   output_dir: runs/quickstart
   steps: 100
