@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,8 +5,6 @@ import typer
 
 from m4.cli.options import MaxTiles, Model, Trust
 from m4.errors import UsageError
-
-logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -22,7 +19,9 @@ def generate(
         Path | None, typer.Option(help="The JSONL file for those answers. The same command resumes.")
     ] = None,
     prompt: Annotated[str, typer.Option(help="Text with <image> for each picture; without any, they go first.")] = "",
-    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt through the chat template.")] = False,
+    chat: Annotated[
+        bool | None, typer.Option(help="Ask through the chat template. Default: if the model was trained on chats.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     num_beams: Annotated[int, typer.Option(min=1, help="Beam search, which cannot stream.")] = 1,
@@ -45,17 +44,21 @@ def generate(
     from m4.training.checkpoints.as_model import load_for_inference
     from m4.training.config.file import load_source
 
-    asking = Asking(prompt, chat, max_new_tokens, temperature, num_beams, seed)
+    def asking(loaded: Any) -> Asking:
+        as_chat = getattr(loaded.config, "prompt_form", None) == "chat" if chat is None else chat
+        return Asking(prompt, as_chat, max_new_tokens, temperature, num_beams, seed)
+
     if data and out:
         source, limits = load_source(data, settings or [])
         dataset = open_dataset(source, limits, "validation", prompts=True)
         loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
         predictor = predictor_for(loaded, processor, EncodingSettings(**limits.model_dump(), fast_jpeg=False))
-        write_answers(predictor, dataset, out, asking, batch_size)
+        write_answers(predictor, dataset, out, asking(loaded), batch_size)
         print(out)
     else:
         pictures = [load_image(path) for path in image or []]
-        _continue(*load_for_inference(model, max_tiles, trust_remote_code), pictures, video or [], asking)
+        loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
+        _continue(loaded, processor, pictures, video or [], asking(loaded))
 
 
 def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path], asking: Any) -> None:
@@ -81,8 +84,6 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
         text = processor.apply_chat_template(
             [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
         )
-    elif model.config.prompt_form == "chat":
-        logger.warning("This model was trained on chats. To ask it in that form, add --chat.")
     batch = processor(text=text, images=pictures, videos=videos, return_tensors="pt").to(model.device)
     torch.manual_seed(asking.seed)
     streams = asking.num_beams == 1
