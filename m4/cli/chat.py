@@ -1,8 +1,10 @@
+import socket
 from typing import Annotated
 
 import typer
 
 from m4.cli.options import MaxTiles, Model, Trust
+from m4.errors import UsageError
 
 
 def chat(
@@ -13,6 +15,11 @@ def chat(
     trust_remote_code: Trust = False,
 ) -> None:
     """Talk to a model on a local page."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise UsageError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from error
+
     from m4.data.settings import EncodingSettings
     from m4.evaluation.stock import predictor_for
     from m4.pages.chat import chat_page

@@ -16,7 +16,7 @@ from m4.data.settings import EncodingSettings, SourceSettings
 from m4.errors import UsageError
 from m4.evaluation.predictor import Predictor
 from m4.models.vision.backend import ImageSettings
-from m4.pages.chat import conversation
+from m4.pages.chat import Exchange, conversation
 from m4.processing.video import read_frames, sample_clip
 from tests.clips import level_of, write_clip
 from tests.data.test_layouts import parquet, said
@@ -197,7 +197,7 @@ def test_the_commands_take_clips(config, tmp_path, capsys):
     assert vloom("eval", tmp_path / "run", tmp_path / "clips", "--task", "perplexity", "--json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report["samples"] == 4 and report["blind_metrics"] != report["metrics"]
-    asked = conversation([], {"files": [tmp_path / "clips/0.mp4"], "text": ""}, True)
+    asked = conversation([Exchange([tmp_path / "clips/0.mp4"], "")], True)
     assert asked.parts == (Turn("user"), Video(tmp_path / "clips/0.mp4"), Turn("assistant"))
     with pytest.raises(UsageError, match="video where only a picture"):
         asked.pictures[0].load()

@@ -1,5 +1,7 @@
+import base64
 import json
 import math
+import re
 
 import pytest
 from PIL import Image
@@ -9,7 +11,7 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.evaluation import predictor as predictor_module
 from m4.evaluation.predictor import Predictor
-from m4.pages.chat import chat_page, conversation, stream
+from m4.pages.chat import Exchange, bubbles, chat_page, conversation, stream
 from m4.training.logs import read_lines
 from tests.runs import column, launcher, metrics, run, train, vloom, write_config, write_jsonl
 from tests.tiny import FUSIONS, picture
@@ -120,7 +122,7 @@ def test_the_report_overlays_runs_and_escapes_text(trained, tmp_path):
     train(trained / "run.yaml", other, "train.steps=2", "train.trackers=[tensorboard, wandb]")
     assert vloom("report", trained / "run", other, "--out", tmp_path / "report.html") == 0
     page = (tmp_path / "report.html").read_text()
-    assert page.count("data:image/svg+xml") == 8 and "<td>a red" in page and "Step 120" in page
+    assert page.count("data:image/svg+xml") == 8 and "</small> a red" in page and "Step 120" in page
     assert "<b>" not in page and "http" not in page.replace("http-equiv", "").partition("data:")[0]
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -133,17 +135,29 @@ def test_the_report_overlays_runs_and_escapes_text(trained, tmp_path):
 def test_the_chat_streams_an_answer_to_several_turns(backbones, trained):
     model, processor = backbones.compose()
     predictor = Predictor(model, DocumentEncoder(processor, EncodingSettings()))
-    first = [{"type": "text", "text": "What?"}, {"type": "file", "file": {"path": trained / "0.png"}}]
-    history = [{"role": "user", "content": first}, {"role": "assistant", "content": [{"type": "text", "text": "red"}]}]
-    prompt = conversation(history, {"text": "And?", "files": [trained / "1.png"]}, as_chat=True)
+    history = [Exchange([trained / "0.png"], "What?", "red", "a note"), Exchange([trained / "1.png"], "And?")]
+    prompt = conversation(history, as_chat=True)
     shown = processor.decode(predictor.encoder.whole(prompt).ids).replace("<fake_token_around_image>", "")
     assert shown == "<s>User: <image>What?\nAssistant: red</s>\nUser: <image>And?\nAssistant:"
     updates = list(stream(predictor, prompt, 8, 0))
     assert len(updates) > 1 and updates[-1] == predictor.generate([prompt], 8)[0].lstrip()
 
-    page = chat_page(predictor, "title")
-    assert page.multimodal
-    chatbot, text = page.chatbot, "<b>1 &lt; 2</b>"
-    sent = chatbot.postprocess([{"role": "user", "content": [text]}, {"role": "assistant", "content": text}])
-    assert [message.content[0].text for message in sent.root] == ["&lt;b&gt;1 &amp;lt; 2&lt;/b&gt;"] * 2
-    assert [message["content"][0]["text"] for message in chatbot.preprocess(sent)] == [text] * 2
+    assert chat_page(predictor, "title").title == "title"
+    asked, said = bubbles([Exchange([], text := "<b>1 &lt; 2</b>", text)])
+    assert [*asked["content"], said["content"]] == ["&lt;b&gt;1 &amp;lt; 2&lt;/b&gt;"] * 2
+
+
+def test_the_report_says_how_runs_differ_and_which_diverged(trained, tmp_path):
+    lines = train(trained / "run.yaml", tmp_path / "other", "train.steps=3", "train.lr=0.5", "data.validation=[]")
+    assert vloom("report", tmp_path / "other", "--out", tmp_path / "new/report.html") == 0
+    assert "not measured" in (tmp_path / "new/report.html").read_text()
+    write_jsonl(
+        tmp_path / "other/metrics.jsonl", [lines[0], *(line | {"loss": None, "grad_norm": None} for line in lines[1:])]
+    )
+    assert vloom("report", tmp_path / "other", trained / "run", "--out", tmp_path / "report.html") == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "diverged at step 2" in page and f"{lines[0]['loss']:.4f}" not in page
+    assert re.search(r"<td>train.lr<td>0.5<td>[\d.]+", page) and "train.seed" not in page
+    # Only the second run has a blind gap, and it keeps the second colour there.
+    chart = base64.b64decode(re.search(r'base64,([^"]+)" alt="Blind gap', page)[1]).decode()
+    assert "#ff7f0e" in chart and "#1f77b4" not in chart
