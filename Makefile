@@ -5,7 +5,7 @@ export PYTHONPATH := $(CURDIR)
 QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-cuda test-slurm test-families test-serving test-real soak test-oldest test-oldest-quick lint bench docs
+.PHONY: quickstart test test-cuda test-slurm test-families test-serving test-real test-browser soak test-oldest test-oldest-quick lint bench docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -63,6 +63,10 @@ test-serving: .venv/installed
 # Downloads SmolVLM-256M, SmolLM2-135M and DINOv2-small.
 test-real: .venv/installed data/stamps data/fashion
 	$(BIN)/python -m tests.real_models
+
+# Needs Debian's chromium and chromium-driver.
+test-browser: .venv/installed
+	$(BIN)/pytest --quiet -m browser
 
 # A hundred seeded faults in runs on one process and under ZeRO-3.
 soak: .venv/installed
