@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A run finds the package here, even if .venv was made in another checkout.
 export PYTHONPATH := $(CURDIR)
-QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py \
+QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py tests/hub/test_exports.py \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-cuda test-slurm test-families test-serving test-real test-browser soak test-oldest test-oldest-quick lint bench docs
+.PHONY: quickstart test test-slow test-cuda test-slurm test-families test-serving test-real test-browser soak test-oldest test-oldest-quick lint bench docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -19,6 +19,10 @@ quickstart: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --durations 12
 	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) test-cuda; fi
+
+# The longest of the tests on several ranks.
+test-slow: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m slow
 
 # The tests that take a device, on the GPU.
 test-cuda: .venv/installed

@@ -39,6 +39,7 @@ def test_the_connector_and_the_architecture(tiny, tmp_path, monkeypatch, capsys)
     assert min(column(lines, "overlap")) > 0.01
 
 
+@pytest.mark.slow
 def test_the_sweep(tiny, tmp_path, monkeypatch, capsys):
     script, common = (
         str(ROOT / "examples/sweep.py"),

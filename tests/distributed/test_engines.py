@@ -83,6 +83,7 @@ def test_every_engine_gives_one_processs_losses_and_resumes_any_others_checkpoin
         assert_same_run(train(config, tmp_path / f"{name}-then-one", *common), expected, name)
 
 
+@pytest.mark.slow
 def test_other_models_and_uneven_batches_under_zero3(backbones, config, tmp_path):
     unfrozen = ["model.freeze_text_layers=false", "model.freeze_vision_layers=false", "model.freeze_lm_head=false"]
     cases = {
@@ -122,6 +123,7 @@ def test_other_models_and_uneven_batches_under_zero3(backbones, config, tmp_path
             assert_same_run(results[f"{name}-{engine}"], expected, f"{name}-{engine}")
 
 
+@pytest.mark.slow
 def test_ddp_searches_only_for_a_pooler_keeps_one_gradient_and_ranks_pickle_nothing(backbones, config, tmp_path):
     pooler = [f"model.vision_model_name={backbones.vision('siglip')}", "model.freeze_vision_layers=false"]
     runs = [
@@ -139,6 +141,7 @@ def test_ddp_searches_only_for_a_pooler_keeps_one_gradient_and_ranks_pickle_noth
     assert pooled["searches"]
 
 
+@pytest.mark.slow
 def test_bf16_resumes_bit_exactly_and_a_non_finite_step_changes_nothing(config, tmp_path):
     runs = {
         name: [*engine, "train.precision=bf16", "train.steps=6", "train.micro_batch_size=2"]
@@ -157,7 +160,7 @@ def test_bf16_resumes_bit_exactly_and_a_non_finite_step_changes_nothing(config, 
         assert column(first[name]) == pytest.approx(column(first["ddp"]), rel=0.02), name
 
 
-@pytest.mark.parametrize("killed", ["two ranks", "one process"])
+@pytest.mark.parametrize("killed", ["two ranks", pytest.param("one process", marks=pytest.mark.slow)])
 def test_a_run_killed_outright_resumes_on_the_other_layout(config, tmp_path, killed):
     common = ["train.steps=16", "train.lr=5e-4", "train.micro_batch_size=2"]
     expected, folder = train(config, tmp_path / "unbroken", *common), tmp_path / "run"
@@ -171,6 +174,7 @@ def test_a_run_killed_outright_resumes_on_the_other_layout(config, tmp_path, kil
     assert_same_run(metrics(folder), expected)
 
 
+@pytest.mark.slow
 def test_zero3_without_a_launcher_never_gathers_the_language_model(config, tmp_path):
     # Only what keeps small weights whole is switched off: prefetching is as a user gets it.
     overrides = "train.zero_stage=3", "train.deepspeed={zero_optimization: {stage3_param_persistence_threshold: 0}}"
@@ -180,6 +184,7 @@ def test_zero3_without_a_launcher_never_gathers_the_language_model(config, tmp_p
     assert_same_run(metrics(tmp_path / "run"), train(config, tmp_path / "plain", "train.steps=3"))
 
 
+@pytest.mark.slow
 def test_under_accelerate_launch_a_silent_rank_ends_the_job(config, tmp_path):
     expected = train(config, tmp_path / "one", "train.schedule=constant", "train.warmup_steps=0")
     command = [BIN / "accelerate", "launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]

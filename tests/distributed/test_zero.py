@@ -9,14 +9,15 @@ from m4.training.engines.zero_config import deepspeed_config
 from tests.runs import launcher, run
 
 
-def test_a_users_own_script_under_zero3(backbones, tmp_path):
-    kinds = [
-        ("llama", "siglip"),
-        ("phi", "test_vit"),
-        ("mixtral", "open_clip"),
-        ("gemma2", "test_resnet"),
-        ("gpt2", "clip"),
-    ]
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [("llama", "siglip"), ("mixtral", "open_clip")],
+        pytest.param([("phi", "test_vit"), ("gemma2", "test_resnet"), ("gpt2", "clip")], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_users_own_script_under_zero3(backbones, tmp_path, kinds):
     pairs = [(backbones.language(family), backbones.vision(kind)) for family, kind in kinds]
     output = run(
         *launcher("torchrun"), "tests.distributed.own_script", json.dumps(pairs), tmp_path, log=tmp_path / "log"

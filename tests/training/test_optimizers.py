@@ -125,6 +125,7 @@ def test_the_optimiser_cannot_change_on_a_resume(config, tmp_path, capsys):
     assert "train.optimizer was 'adamw' and is 'muon'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_elementwise_optimisers_resume_between_one_process_and_every_engine(config, tmp_path):
     cases = {
         "lion": (choose("Lion"), ("ddp", "zero1", "zero3")),

@@ -152,6 +152,7 @@ def test_bad_code_stops_before_the_first_step_with_one_message_that_names_the_ke
     assert not (config.parent / "run/frozen").exists()
 
 
+@pytest.mark.slow
 def test_every_engine_starts_own_parts_as_one_process_does(backbones, config, tmp_path):
     common = ["train.steps=4", "train.lr=1e-3", "train.validation_samples=1", "data.validation_documents=3"]
     common += ["data.validation=[builtin:shapes/test]"]
