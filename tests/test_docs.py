@@ -9,6 +9,7 @@ import typer.main
 
 from m4.cli.app import app
 from m4.training.config.file import load_run, load_source
+from tests.clips import write_clip
 from tests.runs import ROOT
 from tests.tiny import picture
 
@@ -23,6 +24,7 @@ def test_the_python_snippets_run(backbones, tmp_path, monkeypatch):
     """On tiny backbones. Later snippets use the README's model and processor."""
     monkeypatch.chdir(tmp_path)
     picture(0).save("photo.jpg")
+    write_clip(tmp_path / "clip.mp4", [0, 255])
     (tmp_path / "text.txt").write_text("A photo\nof a circle\n")
     names = {}
     for snippet in (snippet for page in PAGES for snippet in blocks(page, "python")):

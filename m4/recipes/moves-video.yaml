@@ -14,7 +14,8 @@ model:
   added_tokens: [left, right]
 data:
   seq_len: 48
-  train: [data/moves/train]
+  train:
+    - path: data/moves/train
 train:
   output_dir: runs/moves-video
   epochs: 8

@@ -13,7 +13,8 @@ model:
   added_tokens: [t-shirt, trousers, pullover, dress, coat, sandal, shirt, sneaker, bag, boot]
 data:
   seq_len: 256
-  train: [data/strips/train]
+  train:
+    - path: data/strips/train
 train:
   output_dir: runs/strips-native
   epochs: 6

@@ -117,7 +117,7 @@ def test_pixel_shuffle_equals_idefics3s():
 
     tokens = torch.randn(2, 37, 5)
     assert torch.equal(
-        pixel_shuffle(tokens, 6, 3), Idefics3Connector.pixel_shuffle(None, tokens[:, 1:].contiguous(), 3)
+        pixel_shuffle(tokens, (6, 6), 3), Idefics3Connector.pixel_shuffle(None, tokens[:, 1:].contiguous(), 3)
     )
 
 

@@ -9,6 +9,7 @@ from tests.runs import launcher, run, vloom
 from tests.tiny import FUSIONS, TOWER
 
 
+@pytest.mark.slow
 def test_two_ranks_pass_and_say_what_they_skip(tmp_path):
     output = run(
         *launcher("torchrun"), "m4", "selftest", "--json", "--folder", tmp_path, log=tmp_path / "log", timeout=280
@@ -24,7 +25,7 @@ def test_a_fault_fails_by_name_with_its_figures(tmp_path, monkeypatch, capsys):
     assert vloom("selftest", "inline/fp32", "collectives", "--folder", tmp_path) == 0
     assert "1 passed, 0 failed, 1 skipped" in capsys.readouterr().out
     # Documents that share a block now see each other.
-    monkeypatch.setattr(blocks, "_owners", lambda boundaries, device: torch.zeros(sum(boundaries.lengths)))
+    monkeypatch.setattr(blocks, "_places", lambda boundaries, device: torch.zeros(2, sum(boundaries.lengths)))
     assert vloom("selftest", "attention/blocks", "--json", "--folder", tmp_path) == 1
     (check,) = json.loads(capsys.readouterr().out)["checks"]
     assert check["status"] == "failed" and check["error"] > 0.1 and "above its limit" in check["reason"]
