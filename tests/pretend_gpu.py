@@ -154,7 +154,7 @@ def install():
     torch.Tensor.backward = torch.Tensor.record_stream = lambda *_: None
     F.scaled_dot_product_attention, compat.varlen_attn = _sdpa, _varlen
     kernel.FAULTS[GPU.index] = None
-    run.matmul_flops = lambda *_: 1e12
+    run.device_rates = lambda *_: (1e12, 1e12)
     torch.backends.cudnn.enabled = False
     torch._C._ensureCUDADeviceGuardSet()
     # So that torch.tensor(..., device=GPU) is a copy that we see.

@@ -22,6 +22,8 @@ class Tally:
     # Tokens with the padding among them.
     positions: int = 0
     skips: list[Skip] = field(default_factory=list)
+    # Of this rank's documents.
+    lengths: list[int] = field(default_factory=list)
 
     @classmethod
     def empty(cls, sources: int) -> "Tally":
@@ -29,7 +31,7 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         counts = {name: values + other.counts[name] for name, values in self.counts.items()}
-        totals = self.positions + other.positions, self.skips + other.skips
+        totals = self.positions + other.positions, self.skips + other.skips, self.lengths + other.lengths
         return Tally(counts, np.maximum(self.epochs, other.epochs), *totals)
 
     def over_ranks(self) -> "Tally":

@@ -43,7 +43,7 @@ from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.precision import dtype_for, unrounded
 from m4.training.process import process_restored
 from m4.training.quantization import places_of, quantizable, quantize
-from m4.training.speed import compile_blocks, matmul_flops
+from m4.training.speed import Rates, compile_blocks, device_rates
 from m4.training.status import FINISHED, faults_recorded, record_status
 from m4.training.summary import announce
 from m4.training.trainer import Trainer
@@ -115,7 +115,7 @@ def _assemble(
 ) -> Trainer:
     folder, checkpoint = Path(run.train.output_dir), start.checkpoint
     # Now, before writing the frozen weights keeps the processors busy.
-    ceiling = float(ranks.summed([matmul_flops(device, dtype)])[0])
+    rates = Rates(*ranks.summed(device_rates(device, dtype, run.train.peak_tflops)))
     if checkpoint:
         logger.info("Resuming from step %d.", start.step)
     progress = checkpoint.progress if checkpoint else Progress()
@@ -147,7 +147,7 @@ def _assemble(
                 callback.load_state_dict(checkpoint.callbacks[name])
     if run.train.compile:
         compile_blocks(family.blocks())
-    return Trainer(run, family, engine, device, feed, progress, ceiling, callbacks, start.identity)
+    return Trainer(run, family, engine, device, feed, progress, rates, callbacks, start.identity)
 
 
 def _engine(

@@ -1,7 +1,9 @@
 """How fast a device can be, and compiling a model to get nearer to that."""
 
+import re
 import time
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -9,10 +11,47 @@ from torch import nn
 from m4.compat.torch import compile_for_any_length
 from m4.compat.transformers import wrap_forward
 
+# The makers' figures for dense bf16. The first that is in a card's name counts.
+STATED_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "A40": 150,
+    "L40S": 362,
+    "L4": 121,
+    "RTX 4090": 165,
+    "MI300X": 1307,
+}
+
+
+class Rates(NamedTuple):
+    """In FLOP/s."""
+
+    measured: float
+    # The stated one where it is known, and else the measured one.
+    peak: float
+
+
+def device_rates(device: torch.device, dtype: torch.dtype, peak_tflops: float | None = None) -> Rates:
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        peak_tflops = peak_tflops or stated_tflops(torch.cuda.get_device_name(device))
+    measured = matmul_flops(device, dtype)
+    return Rates(measured, peak_tflops * 1e12 if peak_tflops else measured)
+
+
+def stated_tflops(card: str) -> float | None:
+    known = (rate for name, rate in STATED_TFLOPS.items() if re.search(rf"\b{name}\b", card))
+    return None if re.search("MIG|Laptop", card) else next(known, None)
+
 
 @cache
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What a large matrix product reaches here, per second: the ceiling for training."""
+    """What a large matrix product reaches here, per second."""
     on_gpu = device.type == "cuda"
     # A CPU without bf16 instructions takes minutes over a bf16 product.
     side, dtype = (8192, dtype) if on_gpu else (2048, torch.float32)

@@ -23,6 +23,7 @@ from m4.training.families import Family
 from m4.training.memory import peak_gib
 from m4.training.scalars import Scalars
 from m4.training.schedule import Schedule
+from m4.training.speed import Rates
 
 
 @dataclass
@@ -33,8 +34,8 @@ class Stepper:
     device: torch.device
     feed: Feed
     progress: Progress
-    # The FLOP/s of all ranks' devices.
-    ceiling: float
+    # Of all ranks' devices together.
+    rates: Rates
 
     def __post_init__(self) -> None:
         self.model = self.family.model
@@ -79,7 +80,7 @@ class Stepper:
         self._note(tally, updated=math.isfinite(norm))
         if math.isfinite(norm):
             self._good_batch = next((batch for batch in batches if batch.pictures), self._good_batch or batches[0])
-        *losses, objective, flops = ranks.summed([*own, self.family.flops(mine)])
+        *losses, objective, products, attention = ranks.summed([*own, *self.family.flops(mine)])
         (peak,) = ranks.highest([peak_gib(self.device)])
         tokens, seconds = tally.total("tokens"), time.perf_counter() - started
         metrics = {
@@ -95,7 +96,8 @@ class Stepper:
             "data_seconds": waited,
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
-            "mfu": float(flops / seconds / self.ceiling),
+            "mfu": float((products + attention) / seconds / self.rates.peak),
+            "matmul_share": float(products / seconds / self.rates.measured),
             "peak_gib": float(peak),
         }
         return metrics | scalars.means(metrics)

@@ -19,7 +19,7 @@ from tests.runs import column, launcher, metrics, started, train, vloom, wait_un
 
 
 def without_times(lines):
-    measured = ("seconds", "data_seconds", "tokens_per_second", "mfu", "peak_gib")
+    measured = ("seconds", "data_seconds", "tokens_per_second", "mfu", "matmul_share", "peak_gib")
     return [{key: value for key, value in line.items() if key not in measured} for line in lines]
 
 

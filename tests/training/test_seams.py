@@ -87,7 +87,7 @@ class Bigrams:
         return ()
 
     def flops(self, tally):
-        return 0
+        return 0, 0
 
     def callbacks(self):
         return []

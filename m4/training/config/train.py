@@ -83,6 +83,8 @@ class TrainSettings(Settings):
     """The most that it may hold."""
     profile_steps: list[PositiveInt] = []
     """Steps to profile into `profile/`."""
+    peak_tflops: PositiveFloat | None = None
+    """One device's peak, for `mfu`. Default: the stated one of a well-known card in bf16, or else a measured rate."""
 
     optimizer: Annotated[str, PlainValidator(_optimizer), WithJsonSchema({"type": "string"})] = "adamw"
     """`adamw`, `adamw_8bit`, `muon`, or a `torch.optim.Optimizer` class."""

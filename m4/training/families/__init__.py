@@ -15,6 +15,7 @@ from m4.training.callbacks import Callback
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
+from m4.training.families.flops import Flops
 
 
 class Family(Protocol):
@@ -44,7 +45,7 @@ class Family(Protocol):
     def blocks(self) -> list[nn.Module]:
         """What `train.compile` compiles."""
 
-    def flops(self, tally: Tally) -> float:
+    def flops(self, tally: Tally) -> Flops:
         """What this rank's step has cost."""
 
     def callbacks(self) -> list[Callback]: ...

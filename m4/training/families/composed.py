@@ -28,7 +28,7 @@ from m4.training.callbacks import Callback
 from m4.training.callbacks.gates import Gates
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
-from m4.training.families.flops import FlopCounter
+from m4.training.families.flops import FlopCounter, Flops
 from m4.training.families.start import check_reloading, original_weights
 from m4.training.feature_cache import FeatureCache, open_cache
 from m4.training.optimizer import trainable
@@ -87,12 +87,11 @@ class Composed:
     def blocks(self) -> list[nn.Module]:
         return [*decoder_layers(language_model_of(self.model)), *gated_blocks(self.model)]
 
-    def flops(self, tally: Tally) -> float:
+    def flops(self, tally: Tally) -> Flops:
         pictures, spared = tally.total("images"), self._cache.take_hits() if self._cache else 0
         # Pictures at their own shape count by their mean area.
         scale, self._areas = fmean(self._areas) / self.encoder.images.settings.size**2 if self._areas else 1, []
-        tokens = tally.total("tokens"), tally.total("learned_tokens")
-        return self._flops.count(*tokens, scale * pictures, scale * (pictures - spared))
+        return self._flops.count(tally.lengths, tally.total("learned_tokens"), pictures, pictures - spared, scale)
 
     def callbacks(self) -> list[Callback]:
         gates = [Gates(self.model)] if gated_blocks(self.model) else []
@@ -130,11 +129,12 @@ class Composed:
         traits, data, kind = self._traits(), self.run.data, self.model.config.text_config.model_type
         longest = padded_length(data.seq_len, data.pad_to_length, data.pad_to_multiple_of)
         packs = traits.isolates_documents and longest <= traits.longest_packed_row
-        if data.packing and not packs:
+        joins = data.packing or data.padding_free
+        if joins and not packs:
             logger.warning(
                 "%s models cannot keep packed documents apart, so each runs in a padded row of its own.", kind
             )
-        elif data.packing and not traits.attends_by_document:
+        elif joins and not traits.attends_by_document:
             logger.warning("%s models take no document boundaries, so attention runs under a slower, dense mask.", kind)
         fits = data.seq_len * self.run.train.micro_batch_size <= traits.longest_packed_row
         return packs, traits.attends_by_document and fits

@@ -1,7 +1,8 @@
-"""The arithmetic that a composed model's step needs."""
+"""The arithmetic that a step cannot avoid. Recomputing and padding are not counted."""
 
+import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -12,8 +13,15 @@ from m4.models.fusion.perceiver import PerceiverLayer
 from m4.models.parts import encoder_of, language_model_of, trains
 
 
+class Flops(NamedTuple):
+    # Products with weights.
+    weights: float
+    # Of queries with keys and with values. As in the PaLM paper's MFU, a causal mask is taken to save nothing.
+    attention: float
+
+
 class FlopCounter:
-    """The products with weights that a step cannot avoid. Attention's own, and any recomputing, are not counted."""
+    """Of a composed model."""
 
     def __init__(self, model: Any) -> None:
         config, text, language = model.config, model.config.text_config, language_model_of(model)
@@ -35,10 +43,40 @@ class FlopCounter:
         self.per_picture = latents * (_cost(connector) + keys_values) + tokens * reading
         encoder = encoder_of(model)
         self.per_encoding = config.vision_tokens * _cost(encoder) / (1 if trains(encoder) else 2)
+        self._text, self._per_pair_of_patches = text, _encoder_attention(encoder) * (config.vision_width or 0)
+        self._patches, self._crossing = config.vision_tokens, 12 * len(blocks) * latents * text.hidden_size
 
-    def count(self, tokens: int, learned_tokens: int, pictures: float, encoded: float) -> float:
-        text = tokens * self.per_token + learned_tokens * self.per_learned_token
-        return text + pictures * self.per_picture + encoded * self.per_encoding
+    def count(self, lengths: list[int], learned_tokens: int, pictures: float, encoded: float, area: float = 1) -> Flops:
+        """`lengths` are the documents'. `area` is the mean picture's, as a share of the encoder's square."""
+        text = sum(lengths) * self.per_token + learned_tokens * self.per_learned_token
+        seeing = encoded * self._per_pair_of_patches * (area * self._patches) ** 2 + sum(lengths) * self._crossing
+        return Flops(
+            text + area * (pictures * self.per_picture + encoded * self.per_encoding),
+            _text_attention(self._text, lengths) + seeing,
+        )
+
+
+def _text_attention(config: Any, lengths: list[int]) -> float:
+    heads, window = getattr(config, "num_attention_heads", 0), getattr(config, "sliding_window", None)
+    if not isinstance(heads, int) or not heads:
+        return 0
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    reaches = {"full_attention": None, "attention": None, "sliding_attention": window}
+    reaches["chunked_attention"] = getattr(config, "attention_chunk_size", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    pairs = (length * min(length, reaches[kind] or length) for kind in kinds if kind in reaches for length in lengths)
+    return 12 * width * sum(pairs)
+
+
+def _encoder_attention(encoder: nn.Module) -> int:
+    """For a pair of patches and a channel. Layers that attend within windows cost little, and are left out."""
+
+    def attends(module: nn.Module) -> bool:
+        return type(module).__name__.endswith("Attention") and not re.search("Window|Swin", type(module).__name__)
+
+    numbered = (module for name, module in encoder.named_modules() if re.search(r"\.\d+\.", name))
+    layers = sum(attends(module) and not any(map(attends, module.children())) for module in numbered)
+    return layers * (12 if trains(encoder) else 4)
 
 
 def _keys_and_values(layers: Iterable[Any]) -> float:
@@ -63,13 +101,20 @@ class StockFlops:
         self._per_token = sum(_cost(part, False) for part in language.modules() if not isinstance(part, nn.Embedding))
         self._per_learned_token = _cost(model.get_output_embeddings())
         self._per_patch, self._patches = _cost(encoder) / (1 if trains(encoder) else 2), 0
+        self._text, self._per_pair_of_patches, self._pairs = language.config, _encoder_attention(encoder), 0
         in_layers = (layer for name, layer in encoder.named_modules() if type(layer) is nn.Linear and ".0." in name)
         if layer := next(in_layers, None):
             layer.register_forward_pre_hook(self._note)
 
-    def count(self, tokens: int, learned_tokens: int) -> float:
-        patches, self._patches = self._patches, 0
-        return tokens * self._per_token + learned_tokens * self._per_learned_token + patches * self._per_patch
+    def count(self, lengths: list[int], learned_tokens: int) -> Flops:
+        patches, pairs, self._patches, self._pairs = self._patches, self._pairs, 0, 0
+        return Flops(
+            sum(lengths) * self._per_token + learned_tokens * self._per_learned_token + patches * self._per_patch,
+            _text_attention(self._text, lengths) + pairs * self._per_pair_of_patches,
+        )
 
     def _note(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        self._patches += inputs[0].shape[:-1].numel() * layer.training
+        shape = inputs[0].shape
+        self._patches += shape[:-1].numel() * layer.training
+        # Qwen's lays all patches end to end, and does not show where its windows are.
+        self._pairs += shape.numel() * shape[1] * layer.training if len(shape) == 3 else 0

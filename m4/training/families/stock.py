@@ -40,7 +40,7 @@ from m4.training.callbacks import Callback
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
-from m4.training.families.flops import StockFlops
+from m4.training.families.flops import Flops, StockFlops
 from m4.training.families.stock_start import frozen_skeleton, stock_encoder, stock_weights
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Stock:
         self._flops = StockFlops(self.model)
         for is_asked, message in (
             (
-                run.data.packing and not self._packs,
+                (run.data.packing or run.data.padding_free) and not self._packs,
                 "cannot keep packed documents apart, so each runs in a padded row of its own",
             ),
             (run.train.feature_cache, "encode their own images, so the feature cache is off"),
@@ -131,8 +131,8 @@ class Stock:
     def blocks(self) -> list[nn.Module]:
         return list(decoder_layers(self._language))
 
-    def flops(self, tally: Tally) -> float:
-        return self._flops.count(tally.total("tokens"), tally.total("learned_tokens"))
+    def flops(self, tally: Tally) -> Flops:
+        return self._flops.count(tally.lengths, tally.total("learned_tokens"))
 
     def callbacks(self) -> list[Callback]:
         return []
@@ -181,7 +181,8 @@ class Stock:
         self._loops_over_pictures = len(calls) != 2 * count
         stock = attention_of(self._language.config)
         set_attention(self._language.config, BY_DOCUMENT.get(stock, stock))
-        self._packs, is_exact = self.run.data.packing, self.model.dtype == torch.float32
+        self._packs = self.run.data.packing or self.run.data.padding_free
+        is_exact = self.model.dtype == torch.float32
         with suppress(*MISFITS):
             after_one, after_another = (self._losses_of_last(earlier, last) for earlier in (first, other))
             same = partial(torch.allclose, rtol=0)

@@ -95,7 +95,7 @@ def _measure(fusion: str, device: torch.device) -> Figures:
     model = _random_model(fusion, device)
     steps, image_token_id, parameters = list(_steps(model)), model.config.image_token_id, model.num_parameters()
     lengths = [len(document) for step in steps for batch in step for document in batch]
-    flops = FlopCounter(model).count(sum(lengths), sum(lengths), len(lengths), len(lengths)) / sum(lengths)
+    flops = FlopCounter(model).count(lengths, sum(lengths), len(lengths), len(lengths)).weights / sum(lengths)
     packed = [[_packed(model, batch) for batch in step] for step in steps]
     ours = _timed(model, device, packed, _our_loss)
     compile_blocks([*decoder_layers(model.language_model), *model.cross_attention])
