@@ -75,7 +75,7 @@ class Collator:
         if (
             segments
             and self.joins_rows
-            and settings.packing
+            and (settings.packing or settings.padding_free)
             and not (settings.pad_to_length or settings.pad_to_multiple_of)
         ):
             return [segments]
@@ -110,6 +110,7 @@ class Collator:
             tally.counts["cuts"][segment.source] += segment.continues or segment.shortened
             tally.counts["images"][segment.source] += 0 if segment.pixels is None else len(segment.pixels)
             tally.epochs[segment.source] = max(tally.epochs[segment.source], segment.epoch + 1)
+        tally.lengths = [len(segment.ids) for row in rows for segment in row.segments]
         tally.skips = [skip for row in rows for skip in row.skips]
         for skip in tally.skips:
             tally.counts["skipped"][skip.source] += 1

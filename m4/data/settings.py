@@ -131,6 +131,8 @@ class EncodingSettings(Limits):
     """Tokens in a row."""
     packing: bool = True
     """Fill rows with several documents. Without it a row is one document."""
+    padding_free: bool = False
+    """Without `packing`, still lay a micro-batch's documents end to end. It changes speed, not the result."""
     fast_jpeg: bool = True
     """Decode a large JPEG at 1/2, 1/4 or 1/8 of its size, if that is still enough. Pixels change by a level or two."""
 

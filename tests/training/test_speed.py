@@ -6,6 +6,7 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from m4.models import vision
@@ -13,6 +14,7 @@ from m4.training import run
 from m4.training.callbacks import Callback
 from m4.training.config.file import load_run
 from m4.training.families.flops import FlopCounter
+from m4.training.speed import stated_tflops
 from tests.runs import column, metrics, train, write_config, write_pairs
 from tests.tiny import prompt
 
@@ -62,7 +64,7 @@ def test_the_profiler_changes_no_loss_and_the_figures_are_sane(config, tmp_path)
     lines = train(config, tmp_path / "run", "train.steps=3", "train.profile_steps=[3]")
     assert column(lines) == column(expected)
     assert "aten::mm" in (tmp_path / "run/profile/step-3.json").read_text()
-    assert all(line["mfu"] > 0 and line["padding_share"] == 0 for line in lines)
+    assert all(line["mfu"] > line["matmul_share"] > 0 and line["padding_share"] == 0 for line in lines)
     assert psutil.Process().memory_info().rss / 2 < lines[-1]["peak_gib"] * 2**30 < psutil.virtual_memory().total
 
 
@@ -100,10 +102,24 @@ def test_whole_blocks_are_compiled_once_whatever_the_lengths(backbones, tmp_path
 def test_the_flops_counted_are_those_of_torchs_counter(backbones):
     model, processor = backbones.compose()
     batch = prompt(processor, "<image>" + "A photo of a red circle " * 9)
-    with FlopCounterMode(display=False) as counter:
+    # Attention is then batched products, and nothing else is.
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(**batch, labels=batch.input_ids).loss.backward()
-    products = sum(
-        count for operation, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(operation)
-    )
-    length = batch.input_ids.shape[1]
-    assert FlopCounter(model).count(length, length - 1, 1, 1) == pytest.approx(products, rel=0.05)
+    counts, length = counter.get_flop_counts()["Global"], batch.input_ids.shape[1]
+    attention = counts.pop(torch.ops.aten.bmm)
+    expected = sum(counts.values()), attention
+    assert FlopCounter(model).count([length], length - 1, 1, 1) == pytest.approx(expected, rel=0.05)
+
+
+def test_mfu_goes_by_the_peak_that_is_stated(config, tmp_path):
+    slow, fast = (train(config, tmp_path / n, "train.steps=1", f"train.peak_tflops={n}")[0] for n in ("1", "4"))
+    assert slow["mfu"] * slow["seconds"] == pytest.approx(4 * fast["mfu"] * fast["seconds"])
+    cards = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA L40", "NVIDIA RTX A4000"
+    assert list(map(stated_tflops, cards)) == [989, 756, 312, None, None]
+
+
+def test_padding_free_changes_no_loss(config, tmp_path):
+    unpacked = "train.steps=3", "train.micro_batch_size=2", "data.packing=false"
+    padded, free = (train(config, tmp_path / on, *unpacked, f"data.padding_free={on}") for on in ("false", "true"))
+    assert column(free) == pytest.approx(column(padded), abs=1e-5)
+    assert max(column(free, "padding_share")) == 0 < max(column(padded, "padding_share"))

@@ -90,7 +90,7 @@ class Own(Composed):
         with _nothing_switched_off(self.model), probing(self.model), autocast:
             with blamed(KEY, f"{name} failed on a trial batch"):
                 alone = self._losses_of_last(document)
-            if not (packs and self.run.data.packing):
+            if not (packs and (self.run.data.packing or self.run.data.padding_free)):
                 return False, False
             # One that takes a row for a document may fail in any way.
             with suppress(Exception):
