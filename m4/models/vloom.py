@@ -32,6 +32,7 @@ from m4.models.layout import Layout, lay_out
 from m4.models.loading import rehearsal
 from m4.models.loading.resolve import resolve
 from m4.models.loss import Targets, language_loss
+from m4.models.products import faster_products
 from m4.models.rereading import generate_by_rereading
 from m4.models.seeing import PictureEncodingMixin
 from m4.models.stock_inputs import drop_implied_masks
@@ -84,9 +85,10 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         raise UsageError("Use m4.smart_tokenizer_and_embedding_resize, which keeps the pretrained rows apart.")
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._passes_pictures_on and self.cache_is_sound:
-            return super().generate(*args, **kwargs)
-        return generate_by_rereading(self, *args, **kwargs)
+        with faster_products(self):
+            if self._passes_pictures_on and self.cache_is_sound:
+                return super().generate(*args, **kwargs)
+            return generate_by_rereading(self, *args, **kwargs)
 
     @property
     def base_model(self) -> Any:

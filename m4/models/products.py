@@ -1,0 +1,71 @@
+"""Linear layers on a CPU, through oneDNN.
+
+torch gives fp32 products to MKL, which on AMD's processors is slower, and takes twice as long over a single token.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from m4.compat.torch import has_onednn, onednn_linear
+from m4.distributed import zero
+
+# For a smaller weight, the call costs more than it saves.
+SMALLEST = 2**16
+_AVAILABLE = has_onednn()
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, up to rounding."""
+    if not _suits(weight) or inputs.dtype != weight.dtype or not inputs.numel() or torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs, weight, bias)
+    if not torch.is_grad_enabled():
+        return onednn_linear(inputs, weight, bias)
+    # Shaped out here: a view that a Function returns may not be changed in place.
+    return _Product.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
+
+
+@contextmanager
+def faster_products(model: nn.Module) -> Iterator[None]:
+    """Inside, its plain linear layers use `linear`. Their classes, weights and hooks stay as they are."""
+    plain = (layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer))
+    layers = [layer for layer in plain if _suits(layer.weight)]
+    for layer in layers:
+        vars(layer)["forward"] = partial(_forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, layer.weight, layer.bias)
+
+
+def _suits(weight: Tensor) -> bool:
+    is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
+    return _AVAILABLE and is_plain and weight.numel() >= SMALLEST and not zero.is_sharded(weight)
+
+
+class _Product(torch.autograd.Function):
+    """The gradients' products stay with MKL, which is no slower at them."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            upstream @ weight if needs[0] else None,
+            upstream.T @ inputs if needs[1] else None,
+            upstream.sum(0) if needs[2] else None,
+        )

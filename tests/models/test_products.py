@@ -1,0 +1,64 @@
+"""oneDNN's linear layers against torch's own."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from m4.compat.torch import has_onednn
+from m4.models.products import faster_products, linear
+
+pytestmark = pytest.mark.skipif(not has_onednn(), reason="torch has no oneDNN for this processor")
+
+
+def goes_through_onednn(outputs):
+    return any("_Product" in step.name() for step, _ in outputs.grad_fn.next_functions if step)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_outputs_and_gradients_are_those_of_torch(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    width, height = draw.randint(256, 300), draw.randint(256, 300)
+    leading = [draw.randint(1, 5) for _ in range(seed % 4)]
+    stored = torch.randn(2 * width, *leading, requires_grad=True)
+    weight = nn.Parameter(torch.randn(width, height).T if seed % 3 else torch.randn(height, width), seed < 8)
+    bias = nn.Parameter(torch.randn(height)) if seed % 2 else None
+    trained = [tensor for tensor in (stored, weight, bias) if tensor is not None and tensor.requires_grad]
+    results = []
+    for product in (linear, F.linear):
+        outputs = product(stored[::2].movedim(0, -1), weight, bias)
+        assert goes_through_onednn(outputs) == (product is linear)
+        # Some architectures scale or activate a layer's output in place.
+        outputs.mul_(0.1).tanh_()
+        results.append([outputs, *torch.autograd.grad(outputs.sum(), trained)])
+        with torch.no_grad():
+            results[-1].append(product(stored[::2].movedim(0, -1), weight, bias))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_is_left_as_it_was():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    with faster_products(model):
+        with faster_products(model):
+            pass
+        assert goes_through_onednn(model(torch.ones(2, 256)))
+    assert not goes_through_onednn(model(torch.ones(2, 256)))
+
+
+def test_a_copy_made_during_training_uses_its_own_weights():
+    layer = nn.Linear(256, 256, bias=False)
+    with faster_products(layer):
+        average = copy.deepcopy(layer)
+        nn.init.zeros_(average.weight)
+        assert layer(torch.ones(256)).any() and not average(torch.ones(256)).any()
+
+
+def test_autocast_and_empty_inputs_are_left_to_torch():
+    weight = nn.Parameter(torch.randn(256, 256))
+    assert linear(torch.ones(0, 256), weight, None).shape == (0, 256)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert linear(torch.ones(1, 256), weight, None).dtype == torch.bfloat16
