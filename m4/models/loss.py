@@ -112,7 +112,7 @@ class _ChunkedLoss(torch.autograd.Function):
             for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
         d_hidden, d_weight, d_bias, d_added = gradients
-        split = len(weight)
+        split, autocasts = len(weight), torch.is_autocast_enabled(hidden.device.type)
         losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
         total = losses.new_zeros(())
         step = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, LOGITS_PER_CHUNK["cpu"]) // objective.num_tokens)
@@ -146,7 +146,9 @@ class _ChunkedLoss(torch.autograd.Function):
             d_pretrained = d_logits[:, :split].to(weight.dtype)
             if d_hidden is not None:
                 d_hidden[rows] = d_pretrained @ weight
-            if d_weight is not None:
+            if d_weight is not None and d_weight.dtype == weight.dtype == hidden.dtype and not autocasts:
+                d_weight.addmm_(d_pretrained.T, hidden[rows])
+            elif d_weight is not None:
                 d_weight += d_pretrained.T @ hidden[rows].to(weight.dtype)
             if d_bias is not None:
                 d_bias += d_logits[:, :split].sum(0)
