@@ -13,6 +13,7 @@ import torch
 from m4.distributed import launch, ranks
 from m4.distributed.devices import exact_convolutions, send, without_planned_attention
 from m4.models.attention import kernel
+from m4.models.products import faster_products
 from m4.training import preflight
 from m4.training.callbacks import Callback, by_name
 from m4.training.callbacks.best import Best, export_if_missing
@@ -37,7 +38,7 @@ from m4.training.engines.zero_config import deepspeed_config
 from m4.training.families import Family, FamilyBuilder
 from m4.training.families.choice import build_family
 from m4.training.feed import open_feed, prompt_form
-from m4.training.memory import freed_tensors_given_back
+from m4.training.memory import freed_tensors_given_back, freed_tensors_reused
 from m4.training.optimizer import make_optimizer, trainable
 from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.precision import dtype_for, unrounded
@@ -62,7 +63,8 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         if not ranks.is_main():
             logging.getLogger("m4").setLevel(logging.ERROR)
         dtype = dtype_for(settings.precision, device)
-        if settings.zero_stage == 3 or settings.activation_checkpointing:
+        saves_memory = settings.zero_stage == 3 or settings.activation_checkpointing
+        if saves_memory:
             stack.enter_context(freed_tensors_given_back(device))
         stack.enter_context(without_planned_attention())
         stack.enter_context(exact_convolutions())
@@ -84,8 +86,10 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         ranks.on_main(lambda: record_status(folder, None))
         trainer = _assemble(run, start, build, stop, device, dtype, zero_config)
         stack.callback(trainer.engine.close)
+        stack.enter_context(faster_products(trainer.model))
         trainer.start(stack)
-        status = trainer.train()
+        with nullcontext() if saves_memory else freed_tensors_reused(device):
+            status = trainer.train()
         if status == FINISHED:
             export_checkpoint(Checkpoint.open(checkpoint_path(folder, trainer.step)), folder / "final")
             logger.info("Finished. The model is in %s.", folder / "final")
