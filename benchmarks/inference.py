@@ -6,23 +6,20 @@ from itertools import pairwise
 import torch
 import transformers as hf
 
-from benchmarks.shared import Setting, picture_mask
+from benchmarks.shared import BOUNDARY, IMAGE, Setting, picture_mask
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.data.encoding import DocumentEncoder
 from m4.data.readers.shapes import COLOURS, SHAPES, Shapes
 from m4.data.settings import EncodingSettings
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
-from m4.training.memory import give_freed_tensors_back
+from m4.training.memory import freed_tensors_given_back
 
-NEW_TOKENS = 48
-BOUNDARY, IMAGE = 49152, 49153
+NEW_TOKENS = 16
 
 
 def _ours(setting: Setting, latents: int) -> VLOOMForCausalLM:
-    return VLOOMForCausalLM.from_pretrained(setting.scratch / f"idefics-{latents}", dtype=setting.dtype).to(
-        setting.device
-    )
+    return VLOOMForCausalLM.from_pretrained(setting.idefics(latents), dtype=setting.dtype).to(setting.device)
 
 
 def _document(pictures: int, length: int) -> torch.Tensor:
@@ -54,17 +51,20 @@ def _decoding(setting: Setting, model, image_inputs) -> dict:
     return result
 
 
-def decoding_ours(setting: Setting) -> dict:
-    return _decoding(setting, _ours(setting, 64), lambda _, pixels: {"pixel_values": pixels})
+def decoding_ours(setting: Setting) -> None:
+    model = _ours(setting, 64)
+    while True:
+        setting.report(_decoding(setting, model, lambda _, pixels: {"pixel_values": pixels}))
 
 
-def decoding_peer(setting: Setting) -> dict:
-    model = hf.IdeficsForVisionText2Text.from_pretrained(setting.scratch / "idefics-64", dtype=setting.dtype)
+def decoding_peer(setting: Setting) -> None:
+    model = hf.IdeficsForVisionText2Text.from_pretrained(setting.idefics(64), dtype=setting.dtype)
 
     def image_inputs(ids, pixels):
         return {"pixel_values": pixels[None], "image_attention_mask": picture_mask(ids, IMAGE, len(pixels))}
 
-    return _decoding(setting, model.to(setting.device), image_inputs)
+    while True:
+        setting.report(_decoding(setting, model.to(setting.device), image_inputs))
 
 
 def ranking(setting: Setting) -> dict:
@@ -87,13 +87,13 @@ def ranking(setting: Setting) -> dict:
 
 def row(setting: Setting, length: int, pictures: int) -> dict:
     """Forward and backward, with activation checkpointing, over a row of 512-token documents."""
-    give_freed_tensors_back(torch.device(setting.device))
     model = _ours(setting, 32).train()
     model.activation_checkpointing_enable()
     documents = length // 512
     ids = _document(pictures // documents, 512).repeat(documents)[None].to(setting.device)
     positions, pixels = torch.arange(512, device=setting.device).repeat(documents)[None], _pixels(setting, pictures)
-    model(ids[:, 3:40], labels=ids[:, 3:40]).loss.backward()
-    started = setting.now()
-    model(ids, position_ids=positions, pixel_values=pixels, labels=ids).loss.backward()
-    return {"seconds": setting.now() - started, "peak_gib": setting.peak_gib()}
+    with freed_tensors_given_back(torch.device(setting.device)):
+        model(ids[:, 3:40], labels=ids[:, 3:40]).loss.backward()
+        started = setting.now()
+        model(ids, position_ids=positions, pixel_values=pixels, labels=ids).loss.backward()
+        return {"seconds": setting.now() - started, "peak_gib": setting.peak_gib()}

@@ -1,17 +1,14 @@
-"""What a few frames of a long clip cost, and what sharing a picture among questions saves."""
+"""What a few frames of a long clip cost."""
 
-import json
 import time
 from pathlib import Path
 
 import av
 import numpy as np
 
-from benchmarks.shared import Setting, train_ours
+from benchmarks.shared import Setting
 from m4.models.vision.backend import ImageSettings
 from m4.processing.video import read_frames, sample_clip
-
-QUESTIONS = ["What is this?", "Describe the picture.", "What does it show?", "Name the object."]
 
 
 def write_clips(setting: Setting) -> dict:
@@ -53,23 +50,3 @@ def _resident(key: str) -> float:
         for line in Path("/proc/self/status").read_text().splitlines()
         if line.startswith(key)
     )
-
-
-def questions(setting: Setting, shared: int) -> dict:
-    """One epoch of 24 samples, with no feature cache. Separate samples are records of their own."""
-    records = []
-    for path in sorted((setting.data / "stamps/files").glob("*.png"))[:6]:
-        pairs = [{"user": question, "assistant": path.with_suffix(".txt").read_text()} for question in QUESTIONS]
-        records += [
-            {"images": [str(path)], "texts": own} for own in ([pairs] if shared else [[pair] for pair in pairs])
-        ]
-    (source := setting.scratch / "questions.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    model = {"pretrained": "HuggingFaceTB/SmolVLM-256M-Instruct", "max_tiles_per_side": 1}
-    model |= {"freeze_text_layers": False, "freeze_lm_head": False}
-    data = {"train": [{"path": str(source), "share_pictures": bool(shared)}], "packing": False}
-    rows = 2 if shared else 8
-    result = train_ours(
-        setting.run("questions", model, data, epochs=1, global_batch_size=rows, micro_batch_size=rows, lr=0)
-    )
-    loss = np.average(result["loss"], weights=result["learned_tokens"])
-    return {"speed": 24 / sum(result["seconds"]), "loss": float(loss)}
