@@ -50,6 +50,7 @@ class Evaluation:
         pool = self._read(support or data, self.support_limit, predictor.encoder)[1] if self.shots else []
         if any(example.document.is_chat != samples[0].document.is_chat for example in pool):
             raise UsageError("The data and the support set must both be chats or questions, or neither.")
+        _warn_of_another_form(getattr(model.config, "prompt_form", None), samples)
         task = TASKS[self.task](everything, self.max_new_tokens)
         shots = Shots(pool, self.shots, self.by_similarity, predictor, self.seed)
 
@@ -134,6 +135,14 @@ class Evaluation:
             f"{prefix}metrics": {name: metric.value for name, metric in metrics.items()},
             f"{prefix}intervals": {name: metric.interval(self.seed) for name, metric in metrics.items()},
         }
+
+
+def _warn_of_another_form(trained_on: str | None, samples: list[Sample]) -> None:
+    chats = any(sample.document.is_chat for sample in samples)
+    if trained_on == "chat" and not chats:
+        logger.warning("The model was trained on chats, and these samples are not chats. Add --prompt to ask in one.")
+    elif trained_on == "plain" and chats:
+        logger.warning("The model was trained on plain captions, and these samples are chats, so it may score poorly.")
 
 
 def _predictor(model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device | None = None) -> Predictor:

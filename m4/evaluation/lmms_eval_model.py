@@ -23,10 +23,10 @@ class VLOOM(lmms):
         pretrained: str,
         batch_size: int | str = 1,
         device: str | None = None,
-        chat: bool = True,
+        chat: bool | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        """With `chat=False` a question follows its pictures as plain text, for a model that never saw a chat."""
+        """With `chat=False` a question follows its pictures as plain text. Default: as the model was trained."""
         super().__init__()
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         model = VLOOMForCausalLM.from_pretrained(
@@ -35,7 +35,7 @@ class VLOOM(lmms):
         self.predictor = Predictor(
             model, DocumentEncoder(VLOOMProcessor.for_model(model), EncodingSettings(fast_jpeg=False))
         )
-        self.batch_size, self.chat = int(batch_size), chat
+        self.batch_size, self.chat = int(batch_size), model.config.prompt_form != "plain" if chat is None else chat
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         answers: list[str] = []

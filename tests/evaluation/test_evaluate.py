@@ -53,6 +53,12 @@ def test_a_model_that_looks_scores_well_and_badly_blind(trained, capsys, task, m
     assert [[row["prediction"]] for row in rows] == column(rows, "answers") and len(rows) == 24
 
 
+def test_asking_in_another_form_than_the_model_knows_is_warned_of(trained, capsys):
+    for options, is_warned in (((), False), (("--prompt", "Which colour?"), True)):
+        assert vloom("eval", trained / "run", trained, "--task", "classify", "--limit", 2, *options) == 0
+        assert ("trained on plain captions" in capsys.readouterr().err) == is_warned
+
+
 def test_perplexity_is_the_validation_loss(trained, capsys):
     report, _ = evaluate(trained, capsys, "--task", "perplexity")
     last = metrics(trained / "run")[-1]
