@@ -3,11 +3,9 @@
 import json
 from pathlib import Path
 
-import datasets
 import torch
 import transformers as hf
 from PIL import Image
-from trl import SFTConfig, SFTTrainer
 
 from benchmarks.shared import Setting, train_ours
 from benchmarks.speed import SAMPLES_PER_STEP, TURNS
@@ -56,7 +54,10 @@ def _finetune(setting: Setting, model: dict, questions: int, trl_batch: int, **p
         asked = [{"type": "image"}, {"type": "text", "text": QUESTIONS[number % questions]}]
         prompt = processor.apply_chat_template([{"role": "user", "content": asked}], add_generation_prompt=True)
         samples.append({"image": record["images"][0], "prompt": prompt, "completion": document["learned"][0]})
-    return _train_trl(setting, model["pretrained"], processor, samples, trl_batch)
+    # Only here, so that TRL does not count towards our memory.
+    from benchmarks.sft import train_trl
+
+    return train_trl(setting, model["pretrained"], processor, samples, trl_batch, LR)
 
 
 def _answered(stamp: Path) -> list[dict]:
@@ -68,42 +69,6 @@ def _flattened(stamp: Path, folder: Path) -> str:
     picture = Image.open(stamp).convert("RGBA")
     Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB").save(folder / stamp.name)
     return str(folder / stamp.name)
-
-
-def _train_trl(setting: Setting, name: str, processor: hf.ProcessorMixin, samples: list[dict], batch: int) -> None:
-    class Clock(hf.TrainerCallback):
-        def on_train_begin(self, *_: object, **__: object) -> None:
-            self.started = setting.now()
-
-        def on_log(self, *_: object, logs: dict, **__: object) -> None:
-            seconds = setting.now() - self.started
-            setting.report({"loss": logs["loss"], "seconds": seconds, "peak_gib": setting.peak_gib()})
-            self.started = setting.now()
-
-    model = hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-    for key, weight in model.get_encoder(modality="image").named_parameters():
-        weight.requires_grad_("merger" in key)
-    # Or accumulation would average the micro-batches' means, which is another loss.
-    model.accepts_loss_kwargs = True
-    on_gpu = setting.device == "cuda"
-    fastest = {
-        "per_device_train_batch_size": batch,
-        "gradient_accumulation_steps": SAMPLES_PER_STEP // batch,
-        "activation_checkpointing": False,
-        "optim": "adamw_torch_fused",
-        "pad_to_multiple_of": None,
-        "dataloader_num_workers": 4 * on_gpu,
-    }
-    as_ours = {"learning_rate": LR, "lr_scheduler_type": "constant", "adam_beta2": 0.95, "max_steps": TURNS}
-    as_ours |= {"train_sampling_strategy": "sequential", "max_length": None, "bf16": on_gpu, "use_cpu": not on_gpu}
-    quiet = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    SFTTrainer(
-        model,
-        SFTConfig(str(setting.scratch / "runs/trl"), **fastest, **as_ours, **quiet),
-        train_dataset=datasets.Dataset.from_list(samples).cast_column("image", datasets.Image()),
-        processing_class=processor,
-        callbacks=[Clock()],
-    ).train()
 
 
 def save_qwen(setting: Setting) -> dict:

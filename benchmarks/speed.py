@@ -19,8 +19,8 @@ def _speeds(steps: Sequence[dict], work: Sequence[float]) -> list[float]:
     return [amount / step["seconds"] for step, amount in zip(steps, work, strict=False)][1:]
 
 
-def _race(workers: Workers, *jobs: Job, turns: int = TURNS) -> list[list[dict]]:
-    ours, *peers = sides = workers.in_turns(turns, *jobs)
+def _race(workers: Workers, *jobs: Job) -> list[list[dict]]:
+    ours, *peers = sides = workers.in_turns(TURNS, *jobs)
     for peer in peers:
         agree(_column(ours, "loss"), _column(peer, "loss"), workers.tolerance)
     return sides
@@ -35,8 +35,9 @@ def pretraining(workers: Workers) -> Rows:
 
 
 def padding(workers: Workers) -> Rows:
-    """Apart from `pretraining`, since the peer takes over 13 GiB."""
-    ours, peer = _race(workers, ("pretraining.ours",), ("pretraining.peer", 4), turns=4)
+    """One side after the other, since the peer takes over 13 GiB."""
+    ours, peer = (workers.in_turns(4, job)[0] for job in (("pretraining.ours",), ("pretraining.peer", 4)))
+    agree(_column(ours, "loss"), _column(peer, "loss"), workers.tolerance)
     speeds = (_speeds(side, _column(ours, "tokens")) for side in (ours, peer))
     yield paired("Pretraining, tokens/s, against transformers on padded batches of 4", *speeds)
     yield compared("The same, peak GiB", ours[-1]["peak_gib"], peer[-1]["peak_gib"])

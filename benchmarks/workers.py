@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-# A function of this package, as in "training.pretraining_ours", and its numbers.
+# A function of this package, as in "pretraining.ours", and its numbers.
 Job = tuple[str, *tuple[int, ...]]
 
 
