@@ -1,11 +1,13 @@
-"""Linear layers on a CPU, through oneDNN.
+"""Linear layers on AMD's processors, through oneDNN.
 
-torch gives fp32 products to MKL, which on AMD's processors is slower, and takes twice as long over a single token.
+torch gives fp32 products to Intel's MKL. On AMD's processors that is slower, and takes twice as long over a single
+token; on Intel's it is the faster of the two.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +19,8 @@ from m4.distributed import zero
 
 # For a smaller weight, the call costs more than it saves.
 SMALLEST = 2**16
-_AVAILABLE = has_onednn()
+_CPU_INFO = Path("/proc/cpuinfo")
+IS_FASTER = has_onednn() and _CPU_INFO.exists() and b"AuthenticAMD" in _CPU_INFO.read_bytes()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,7 +53,7 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 def _suits(weight: Tensor) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
-    return _AVAILABLE and is_plain and weight.numel() >= SMALLEST and not zero.is_sharded(weight)
+    return IS_FASTER and is_plain and weight.numel() >= SMALLEST and not zero.is_sharded(weight)
 
 
 class _Product(torch.autograd.Function):

@@ -14,6 +14,11 @@ from m4.models.products import faster_products, linear
 pytestmark = pytest.mark.skipif(not has_onednn(), reason="torch has no oneDNN for this processor")
 
 
+@pytest.fixture(autouse=True)
+def as_on_amd(monkeypatch):
+    monkeypatch.setattr("m4.models.products.IS_FASTER", True)
+
+
 def goes_through_onednn(outputs):
     return any("_Product" in step.name() for step, _ in outputs.grad_fn.next_functions if step)
 
