@@ -99,16 +99,16 @@ def train_ours(setting: Setting, run: RunSettings) -> None:
 
     class Clock(Callback):
         def on_start(self, _: object) -> None:
-            self.started = setting.now()
+            self.started, self.fastest = setting.now(), 1.0
 
         def on_step(self, run: Trainer, metrics: dict) -> None:
             result = {"seconds": setting.now() - self.started}
             result |= {key: metrics[key] for key in ("loss", "tokens", "mfu", "matmul_share", "peak_gib")}
             if setting.device == "cpu":
-                # A shared CPU's rate drifts, so it is measured again beside each step.
+                # A busy neighbour lowers a CPU's measured rate, which would flatter us, so the best so far counts.
                 matmul_flops.cache_clear()
-                drift = matmul_flops(run.device, setting.dtype) / run.rates.measured
-                result |= {key: result[key] / drift for key in ("mfu", "matmul_share")}
+                self.fastest = max(self.fastest, matmul_flops(run.device, setting.dtype) / run.rates.measured)
+                result |= {key: result[key] / self.fastest for key in ("mfu", "matmul_share")}
             setting.report(result)
             self.started = setting.now()
 
