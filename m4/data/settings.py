@@ -59,7 +59,7 @@ class SourceSettings(Settings):
     columns: dict[str, str] = {}
     """The fields' names where they are unusual, as in `{image: photo, text: alt}`."""
     image_root: Location | None = None
-    """The folder that pictures' paths start from. Default: the table's, or `images/` or the split's folder near it."""
+    """The folder that images' paths start from. Default: the table's, or `images/` or the split's folder near it."""
     split: str | None = None
     """Which part of data that has several. Default: `train`, or `validation` for a validation source."""
     subset: str | None = None
@@ -72,9 +72,9 @@ class SourceSettings(Settings):
     """Of text files. Default: UTF-8, or UTF-16 with a byte order mark."""
     share_pictures: bool = False
     """Train on each of a record's captions, or question and answer pairs, as a sample of its own, behind one copy of
-    the picture."""
+    the image."""
     fetch_urls: bool = False
-    """Download pictures that records give as http(s) URLs."""
+    """Download images that records give as http(s) URLs."""
 
     @field_validator("encoding")
     @classmethod
@@ -111,11 +111,11 @@ Sources = Annotated[list[SourceSettings], BeforeValidator(as_sources)]
 
 class Limits(Settings):
     max_pixels: PositiveInt = 100_000_000
-    """A picture with more pixels is a bad record."""
+    """An image with more pixels is a bad record."""
     max_record_bytes: PositiveInt = 64 * 2**20
     """So is a longer line, or a larger file in a tar."""
     max_pictures: PositiveInt = 1000
-    """So is a document with more pictures."""
+    """So is a document with more images."""
     max_video_seconds: PositiveFloat = 14_400
     """So is a longer video."""
     max_characters: PositiveInt = 5_000_000

@@ -87,7 +87,7 @@ class ModelSettings(Settings):
     """Keep the dropout rates of the backbones' configs instead of setting them to zero."""
 
     fusion: Literal["cross_attention", "inline"] = "cross_attention"
-    """Gated cross-attention between the LM's layers, or picture tokens among the text's."""
+    """Gated cross-attention between the LM's layers, or image tokens among the text's."""
     cross_layer_interval: PositiveInt = 4
     """A cross-attention block stands before every layer whose index this divides."""
     cross_attention_heads: PositiveInt | None = None
@@ -112,9 +112,9 @@ class ModelSettings(Settings):
     pixel_shuffle_factor: PositiveInt = 1
     """Merge each square of this many patches a side into one token."""
     use_resampler: bool | None = None
-    """Reduce a picture to a few latents with a perceiver. Default: unless pixels are shuffled."""
+    """Reduce an image to a few latents with a perceiver. Default: unless pixels are shuffled."""
     resampler_n_latents: PositiveInt = 64
-    """Tokens that a picture is reduced to."""
+    """Tokens that an image is reduced to."""
     resampler_depth: PositiveInt = 3
     """Layers of the perceiver."""
     resampler_n_heads: PositiveInt | None = None
@@ -124,17 +124,17 @@ class ModelSettings(Settings):
     resampler_qk_layer_norms: bool | None = None
     """Normalise the perceiver's queries and keys. Default: `qk_layer_norms`."""
     projector_type: Literal["linear", "mlp"] = "linear"
-    """What maps inline picture tokens to the LM's embeddings."""
+    """What maps inline image tokens to the LM's embeddings."""
     image_markup: Literal["idefics", "idefics3", "llava", "lfm2"] | None = None
-    """Whose way of writing a picture among the text to follow. Default: `idefics`, or `idefics3` with tiles."""
+    """Whose way of writing an image among the text to follow. Default: `idefics`, or `idefics3` with tiles."""
     max_tiles_per_side: int = Field(1, ge=1, le=6)
-    """Above 1, a picture is scaled to this many tiles along its longer side, and a whole view follows. Inline only."""
+    """Above 1, an image is scaled to this many tiles along its longer side, and a whole view follows. Inline only."""
     prepend_bos: bool = True
     """Start every prompt and document with the tokenizer's BOS token, if it has one."""
     chat_template: Location | None = None
     """A Jinja template, a file that holds one, or the name of a model that has one. Default: the language model's."""
     hide_image_after_eos: bool = False
-    """As in IDEFICS: cross-attention loses sight of a picture after an EOS token."""
+    """As in IDEFICS: cross-attention loses sight of an image after an EOS token."""
 
     added_tokens: list[str] = []
     """Your own tokens. They are recognised in captions and kept in decoded text."""
