@@ -5,7 +5,7 @@ export PYTHONPATH := $(CURDIR)
 QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py tests/hub/test_exports.py \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-slow test-cuda test-slurm test-families test-serving test-real test-browser soak test-oldest test-oldest-quick lint bench docs
+.PHONY: quickstart test test-slow test-cuda test-slurm test-families test-serving test-real test-browser test-manual soak test-oldest test-oldest-quick lint bench docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -71,6 +71,10 @@ test-real: .venv/installed data/stamps data/fashion
 # Needs Debian's chromium and chromium-driver.
 test-browser: .venv/installed
 	$(BIN)/pytest --quiet -m browser
+
+# The examples of the README and the manual, as written, on real backbones.
+test-manual: .venv/installed data/fashion data/stamps data/manual data/moves
+	$(BIN)/python -m tests.manual
 
 # A hundred seeded faults in runs on one process and under ZeRO-3.
 soak: .venv/installed

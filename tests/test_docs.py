@@ -21,23 +21,29 @@ def blocks(page, language):
 
 
 def test_the_python_snippets_run(backbones, tmp_path, monkeypatch):
-    """On tiny backbones. Later snippets use the README's model and processor."""
+    """On tiny backbones. Later snippets use the names that earlier ones define."""
     monkeypatch.chdir(tmp_path)
-    picture(0).save("photo.jpg")
-    write_clip(tmp_path / "clip.mp4", [0, 255])
-    (tmp_path / "text.txt").write_text("A photo\nof a circle\n")
-    names = {}
+    for folder in ("fashion/test", "moves/test", "manual"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    picture(0).save("data/fashion/test/00000.png")
+    write_clip(tmp_path / "data/moves/test/00000.mp4", [0, 255])
+    (tmp_path / "data/manual/text.txt").write_text("A photo\nof a circle\n")
+    names, models = {}, []
     for snippet in (snippet for page in PAGES for snippet in blocks(page, "python")):
         snippet = snippet.replace("HuggingFaceTB/SmolLM2-135M", backbones.language())
         exec(snippet.replace("google/siglip-base-patch16-224", backbones.vision("siglip")), names)
-    assert names["model"].connector.resampler.latents.grad is not None
+        if "backward()" in snippet:
+            models.append(names["model"])
+    assert len(models) == 2
+    assert all(model.get_input_embeddings().additional_embedding.weight.grad is not None for model in models)
+    assert models[0].connector.resampler.latents.grad is not None
 
 
 COMMANDS = [
     found[1]
     for page in PAGES
     for block in blocks(page, "bash")
-    for found in re.finditer(r"(?:vloom|(?:-m|--module) m4) (.*)", block)
+    for found in re.finditer(r"(?:vloom|(?:-m|--module) m4) (.*)", block.replace("\\\n", ""))
     if "lmms-eval" not in block
 ]
 
@@ -60,8 +66,12 @@ def test_the_commands_parse(line):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_generated_files_are_current():
