@@ -15,7 +15,7 @@ def loading(workers: Workers) -> Rows:
     workers.once("loading.save_jpegs")
     ours, peer = (workers.once(f"loading.loading_{side}") for side in ("ours", "peer"))
     agree([ours["mean_pixel"]], [peer["mean_pixel"]], 2 / 255)
-    yield compared("Loader, pictures/s on one core", ours["speed"], peer["speed"])
+    yield compared("Loader, images/s on one core", ours["speed"], peer["speed"])
     few, many = (workers.once("loading.resuming", copies) for copies in (1, 10))
     yield compared(
         "Resuming, seconds, 80 shards against our own 8",
@@ -34,10 +34,10 @@ def ranking(workers: Workers) -> Rows:
 
 
 def scaling(workers: Workers) -> Rows:
-    for length, pictures in ((1024, 2), (1024, 20), (8192, 16)):
-        result = workers.once("inference.row", length, pictures)
+    for length, images in ((1024, 2), (1024, 20), (8192, 16)):
+        result = workers.once("inference.row", length, images)
         yield (
-            f"One row of {length:,} tokens and {pictures} pictures",
+            f"One row of {length:,} tokens and {images} images",
             f"{result['seconds']:.1f} s, {result['peak_gib']:.1f} GiB",
             "",
             "",
