@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import Gemma4TextConfig
 
 from m4.models import vision
 from m4.training import run
 from m4.training.callbacks import Callback
 from m4.training.config.file import load_run
-from m4.training.families.flops import FlopCounter
+from m4.training.families.flops import FlopCounter, TextAttention
 from m4.training.speed import stated_tflops
 from tests.runs import column, metrics, train, write_config, write_pairs
 from tests.tiny import prompt
@@ -109,6 +110,12 @@ def test_the_flops_counted_are_those_of_torchs_counter(backbones):
     attention = counts.pop(torch.ops.aten.bmm)
     expected = sum(counts.values()), attention
     assert FlopCounter(model).count([length], length - 1, 1, 1) == pytest.approx(expected, rel=0.05)
+
+
+def test_each_layers_attention_is_counted_at_its_own_width_and_reach():
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    config = Gemma4TextConfig(**layers, num_attention_heads=4, head_dim=8, global_head_dim=16, sliding_window=5)
+    assert TextAttention(config).count([3, 10]) == 12 * 4 * (8 * (3 * 3 + 10 * 5) + 16 * (3 * 3 + 10 * 10))
 
 
 def test_mfu_goes_by_the_peak_that_is_stated(config, tmp_path):

@@ -147,7 +147,8 @@ def _resolve_connector(config: VLOOMConfig) -> None:
     if config.connector and not config.connector_tokens and not config.is_native:
         count = count_tokens(config)
         config.connector_tokens = count if config.fusion == "inline" else 1
-    heads, inner = getattr(text, "num_attention_heads", None), getattr(text, "intermediate_size", None)
+    layer = text.per_layer_config[0] if text.is_heterogeneous else text
+    heads, inner = getattr(layer, "num_attention_heads", None), getattr(layer, "intermediate_size", None)
     defaults = {
         "use_resampler": factor == 1,
         "resampler_n_heads": max(1, config.vision_width // config.resampler_head_dim),

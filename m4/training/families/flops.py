@@ -1,6 +1,7 @@
 """The arithmetic that a step cannot avoid. Recomputing and padding are not counted."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,15 @@ from m4.models.fusion.blocks import gated_blocks
 from m4.models.fusion.connector import Connector
 from m4.models.fusion.perceiver import PerceiverLayer
 from m4.models.parts import encoder_of, language_model_of, trains
+
+# The types of layer that attend, each with the setting, if any, that limits how far.
+_REACHES = {
+    "attention": "",
+    "full_attention": "",
+    "hybrid": "",
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+}
 
 
 class Flops(NamedTuple):
@@ -43,7 +53,8 @@ class FlopCounter:
         self.per_picture = latents * (_cost(connector) + keys_values) + tokens * reading
         encoder = encoder_of(model)
         self.per_encoding = config.vision_tokens * _cost(encoder) / (1 if trains(encoder) else 2)
-        self._text, self._per_pair_of_patches = text, _encoder_attention(encoder) * (config.vision_width or 0)
+        self._text = TextAttention(text)
+        self._per_pair_of_patches = _encoder_attention(encoder) * (config.vision_width or 0)
         self._patches, self._crossing = config.vision_tokens, 12 * len(blocks) * latents * text.hidden_size
 
     def count(self, lengths: list[int], learned_tokens: int, pictures: float, encoded: float, area: float = 1) -> Flops:
@@ -52,20 +63,29 @@ class FlopCounter:
         seeing = encoded * self._per_pair_of_patches * (area * self._patches) ** 2 + sum(lengths) * self._crossing
         return Flops(
             text + area * (pictures * self.per_picture + encoded * self.per_encoding),
-            _text_attention(self._text, lengths) + seeing,
+            self._text.count(lengths) + seeing,
         )
 
 
-def _text_attention(config: Any, lengths: list[int]) -> float:
-    heads, window = getattr(config, "num_attention_heads", 0), getattr(config, "sliding_window", None)
-    if not isinstance(heads, int) or not heads:
-        return 0
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    reaches = {"full_attention": None, "attention": None, "sliding_attention": window}
-    reaches["chunked_attention"] = getattr(config, "attention_chunk_size", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    pairs = (length * min(length, reaches[kind] or length) for kind in kinds if kind in reaches for length in lengths)
-    return 12 * width * sum(pairs)
+class TextAttention:
+    """Of a language model, whose layers may differ in width and in how far back they look."""
+
+    def __init__(self, config: Any) -> None:
+        self._widths: Counter[int | None] = Counter()
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+        for index, kind in enumerate(kinds):
+            layer = config.per_layer_config[index] if config.is_heterogeneous else config
+            heads = getattr(layer, "num_attention_heads", 0)
+            if kind in _REACHES and isinstance(heads, int) and heads:
+                reach = getattr(layer, _REACHES[kind], None)
+                self._widths[reach] += heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+
+    def count(self, lengths: list[int]) -> int:
+        return sum(
+            12 * width * length * min(length, reach or length)
+            for reach, width in self._widths.items()
+            for length in lengths
+        )
 
 
 def _encoder_attention(encoder: nn.Module) -> int:
@@ -101,7 +121,8 @@ class StockFlops:
         self._per_token = sum(_cost(part, False) for part in language.modules() if not isinstance(part, nn.Embedding))
         self._per_learned_token = _cost(model.get_output_embeddings())
         self._per_patch, self._patches = _cost(encoder) / (1 if trains(encoder) else 2), 0
-        self._text, self._per_pair_of_patches, self._pairs = language.config, _encoder_attention(encoder), 0
+        self._text = TextAttention(language.config)
+        self._per_pair_of_patches, self._pairs = _encoder_attention(encoder), 0
         in_layers = (layer for name, layer in encoder.named_modules() if type(layer) is nn.Linear and ".0." in name)
         if layer := next(in_layers, None):
             layer.register_forward_pre_hook(self._note)
@@ -110,7 +131,7 @@ class StockFlops:
         patches, pairs, self._patches, self._pairs = self._patches, self._pairs, 0, 0
         return Flops(
             sum(lengths) * self._per_token + learned_tokens * self._per_learned_token + patches * self._per_patch,
-            _text_attention(self._text, lengths) + pairs * self._per_pair_of_patches,
+            self._text.count(lengths) + pairs * self._per_pair_of_patches,
         )
 
     def _note(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
