@@ -4,9 +4,15 @@ model:
   language_model_name: HuggingFaceTB/SmolLM2-135M # any causal language model: a hub id or a folder
   vision_model_name: facebook/dinov2-small # any encoder of transformers, timm or open_clip
   image_size: 112 # remove this for the encoder's own size, which sees more and takes longer
-  fusion: inline # or cross_attention
-  resampler_n_latents: 4 # tokens for each image
-  resampler_depth: 1
+  image_fit: stretch # so that no edge is cropped away
+  use_resampler: false # the text sees every patch
+  fusion: cross_attention # or inline
+  cross_layer_interval: 10
+  cross_attention_intermediate_size: 576
+  # Gates that start slightly open learn sooner than closed ones, and are steadier than those that start at one.
+  alpha_type: vector
+  alpha_initializer: normal
+  alphas_initializer_range: 0.1
 data:
   seq_len: 256 # tokens in a row, which holds as many documents as fit
   train:
@@ -14,8 +20,8 @@ data:
   # validation: [path/to/held_out]
 train:
   output_dir: runs/starter # the same command resumes; the model ends up in final/
-  steps: 150 # or, for example, epochs: 3
+  steps: 100 # or, for example, epochs: 3
   global_batch_size: 1 # rows in a step
-  lr: 7.0e-4
-  warmup_steps: 15
+  lr: 1.0e-3
+  warmup_steps: 10
   min_lr_ratio: 0.02
