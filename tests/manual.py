@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 from tests.hub.stand_in import TOKEN, Hub
@@ -35,11 +36,17 @@ if __name__ == "__main__":
         for entry in ROOT.iterdir():
             if entry.name not in ("runs", "run.yaml"):
                 Path(entry.name).symlink_to(entry)
-        names, hub = {"__name__": "__main__"}, Hub()
+        names, hub, failed = {"__name__": "__main__"}, Hub(), []
         for page in PAGES:
             for needs, language, code in BLOCK.findall(page.read_text()):
                 if not needs:
                     started = time.monotonic()
                     print(f"### {page.name}\n{code}", file=sys.stderr)
-                    run(language, code.replace("make test\n", ""), names, hub)
+                    try:
+                        run(language, code.replace("make test\n", ""), names, hub)
+                    except Exception:
+                        traceback.print_exc()
+                        failed.append(f"{page.name}: {code.splitlines()[0]}")
                     print(f"### {time.monotonic() - started:.0f} s", file=sys.stderr)
+    if failed:
+        sys.exit("\n".join(["These examples failed:", *failed]))
