@@ -1,7 +1,7 @@
-"""Linear layers on AMD's processors, through oneDNN.
+"""Faster linear layers on AMD's processors.
 
-torch gives fp32 products to Intel's MKL. On AMD's processors that is slower, and takes twice as long over a single
-token; on Intel's it is the faster of the two.
+torch gives fp32 products to Intel's MKL. On AMD's processors that is slower than oneDNN; on Intel's it is the faster
+of the two.
 """
 
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ from m4.distributed import zero
 
 # For a smaller weight, the call costs more than it saves.
 SMALLEST = 2**16
+# Up to this many rows, as in decoding, reading the weight is the whole cost.
+FEW_ROWS = 4
 _CPU_INFO = Path("/proc/cpuinfo")
 IS_FASTER = has_onednn() and _CPU_INFO.exists() and b"AuthenticAMD" in _CPU_INFO.read_bytes()
 
@@ -28,6 +30,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _suits(weight) or inputs.dtype != weight.dtype or not inputs.numel() or torch.is_autocast_enabled("cpu"):
         return F.linear(inputs, weight, bias)
     if not torch.is_grad_enabled():
+        threads, has_few_rows = torch.get_num_threads(), inputs.numel() <= FEW_ROWS * weight.shape[1]
+        if has_few_rows and threads > 1 and len(weight) % threads == 0 and weight.is_contiguous():
+            return _in_slices(inputs, weight, bias, threads)
         return onednn_linear(inputs, weight, bias)
     # Shaped out here: a view that a Function returns may not be changed in place.
     return _Product.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
@@ -49,6 +54,15 @@ def faster_products(model: nn.Module) -> Iterator[None]:
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
+
+
+def _in_slices(inputs: Tensor, weight: Tensor, bias: Tensor | None, slices: int) -> Tensor:
+    """As a batch of products, so that each thread reads its own slice of the weight, once and in order."""
+    width = inputs.shape[-1]
+    columns = inputs.reshape(-1, width).T.expand(slices, -1, -1)
+    products = torch.bmm(weight.view(slices, -1, weight.shape[1]), columns).view(len(weight), -1)
+    outputs = products.T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs + bias
 
 
 def _suits(weight: Tensor) -> bool:

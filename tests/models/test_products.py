@@ -1,7 +1,8 @@
-"""oneDNN's linear layers against torch's own."""
+"""The linear layers for AMD's processors, against torch's own."""
 
 import copy
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -43,6 +44,19 @@ def test_outputs_and_gradients_are_those_of_torch(seed):
         with torch.no_grad():
             results[-1].append(product(stored[::2].movedim(0, -1), weight, bias))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+@pytest.mark.parametrize("leading", [(), (1, 1), (3, 1), (2, 2), (5,)])
+def test_a_few_rows_in_slices_give_torchs_outputs(threads, leading, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch, "bmm", batched := Mock(wraps=torch.bmm))
+    layer, inputs = nn.Linear(256, 300, bias=threads == 2), torch.randn(*leading, 512)[..., ::2]
+    with torch.no_grad():
+        outputs = linear(inputs, layer.weight, layer.bias)
+        torch.testing.assert_close(outputs, layer(inputs), atol=1e-5, rtol=1e-5)
+    assert outputs.is_contiguous() and batched.called == (threads != 7 and leading != (5,))
 
 
 def test_a_model_is_left_as_it_was():
