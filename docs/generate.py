@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from m4.data.settings import DataSettings, SourceSettings
+from m4.data.settings import DataSettings
+from m4.data.source import SourceSettings
 from m4.training.cluster.slurm import job_script
 from m4.training.config.file import load_run
 from m4.training.config.settings import HubSettings, LoraSettings, RunModelSettings, SlurmSettings

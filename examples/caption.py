@@ -9,7 +9,7 @@ from itertools import islice
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.data.document import Document
 from m4.data.readers import open_dataset
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 
 BATCH = 32
 

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer
 
 import m4
 from m4.data.readers import open_dataset
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 
 
 def said(role: str, text: str, *others: dict) -> list[dict]:

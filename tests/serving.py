@@ -12,7 +12,7 @@ from pathlib import Path
 
 import m4
 from m4.data.readers import open_dataset
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.export import llama_server
 from tests.runs import vloom
 

@@ -12,7 +12,8 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.packing import Row, Segment
 from m4.data.padding import padded_length
 from m4.data.pictures import PictureBytes
-from m4.data.settings import DataSettings, SourceSettings
+from m4.data.settings import DataSettings
+from m4.data.source import SourceSettings
 from m4.data.tally import Tally
 from m4.models.layout import Layout
 from m4.models.loss import IGNORE_INDEX

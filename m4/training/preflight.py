@@ -17,7 +17,7 @@ from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
 from m4.data.preflight import find_usable_record
 from m4.data.readers import open_sources
-from m4.data.settings import source_names
+from m4.data.source import source_names
 from m4.distributed import ranks, zero
 from m4.errors import Outage, UsageError
 from m4.hub.upload import Destination

@@ -10,7 +10,7 @@ from m4.data.listing import listed_documents
 from m4.data.packing import Row
 from m4.data.preflight import check_source, packing_fill
 from m4.data.readers import open_sources
-from m4.data.settings import source_names
+from m4.data.source import source_names
 from m4.processing.processor import VLOOMProcessor
 from m4.training.config.settings import RunSettings
 from m4.training.families.start import weightless_model

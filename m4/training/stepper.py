@@ -12,7 +12,7 @@ import torch
 from m4.data.collate import Batch
 from m4.data.lane import Feed, records_done
 from m4.data.loader import Lanes, Loader
-from m4.data.settings import source_names
+from m4.data.source import source_names
 from m4.data.tally import Tally, mean
 from m4.distributed import ranks
 from m4.distributed.devices import send_ahead

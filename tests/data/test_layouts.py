@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from m4.data.readers import open_dataset
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.errors import UsageError
 from tests.data.test_readers import PAIRS, folder, read, sidecars, write_tar
 from tests.runs import vloom, write_jsonl

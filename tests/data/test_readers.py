@@ -17,7 +17,7 @@ import pytest
 
 from m4.data.document import BadRecord, Document, Picture, Text, Turn
 from m4.data.readers import open_dataset, register_reader
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.errors import UsageError
 from tests.runs import vloom, write_jsonl
 from tests.tiny import picture

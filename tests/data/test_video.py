@@ -12,7 +12,8 @@ from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.data.document import Document, Picture, Text, Turn, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.readers import open_dataset
-from m4.data.settings import EncodingSettings, SourceSettings
+from m4.data.settings import EncodingSettings
+from m4.data.source import SourceSettings
 from m4.errors import UsageError
 from m4.evaluation.predictor import Predictor
 from m4.models.vision.backend import ImageSettings

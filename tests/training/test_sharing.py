@@ -14,7 +14,8 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address
 from m4.data.packing import Piece, Row
 from m4.data.readers import open_dataset
-from m4.data.settings import DataSettings, Limits, SourceSettings
+from m4.data.settings import DataSettings, Limits
+from m4.data.source import SourceSettings
 from m4.evaluation.samples import read_samples
 from m4.models.attention import attend, kernel
 from m4.models.attention.reach import Boundaries, Reach

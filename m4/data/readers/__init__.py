@@ -21,7 +21,8 @@ from m4.data.readers.shards import ListShard, RecordShard, UnreadableShard
 from m4.data.readers.sharing import sharing
 from m4.data.readers.table import Options, Record, Table, UnreadableFile, is_split
 from m4.data.readers.usage import FieldUsage
-from m4.data.settings import DataSettings, InMemory, Limits, SourceSettings
+from m4.data.settings import DataSettings, Limits
+from m4.data.source import InMemory, SourceSettings
 from m4.errors import UsageError, suggestion
 
 Reader = Callable[[str], Sequence[Document]]

@@ -17,7 +17,7 @@ from m4.data.readers.arrow import DatasetsTable
 from m4.data.readers.bundles import FolderTable, is_picture
 from m4.data.readers.memory import RecordsTable
 from m4.data.readers.table import Options, Table
-from m4.data.settings import IN_MEMORY, InMemory
+from m4.data.source import IN_MEMORY, InMemory
 from m4.errors import UsageError
 from m4.hub.client import retried
 

@@ -15,7 +15,8 @@ from m4.data.cache import Cache
 from m4.data.content import Content
 from m4.data.document import BadRecord
 from m4.data.places import Place
-from m4.data.settings import Limits, SourceSettings
+from m4.data.settings import Limits
+from m4.data.source import SourceSettings
 from m4.errors import UsageError
 
 logger = logging.getLogger(__name__)

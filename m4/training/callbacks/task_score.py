@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from m4.data.dataset import Dataset
-from m4.data.settings import source_names
+from m4.data.source import source_names
 from m4.distributed import zero
 from m4.evaluation.evaluate import Evaluation
 from m4.training.callbacks import Collective

@@ -16,7 +16,7 @@ from m4.data.lane import describe_skips
 from m4.data.loader import sample_records
 from m4.data.order import Address
 from m4.data.packing import Packer, Piece, Row
-from m4.data.settings import source_names
+from m4.data.source import source_names
 from m4.data.tally import Tally
 from m4.distributed import ranks
 from m4.distributed.devices import send

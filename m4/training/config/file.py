@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from m4.data.settings import Limits, SourceSettings, as_sources
+from m4.data.settings import Limits
+from m4.data.source import SourceSettings, as_sources
 from m4.errors import UsageError, some_of
 from m4.schema import Settings
 from m4.training.config.settings import RunSettings

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from m4.data.collate import Batch, Collator
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.data.tally import Tally
 from m4.evaluation.predictor import Predictor
 from m4.training.callbacks import Callback

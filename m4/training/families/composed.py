@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from m4.data.collate import Batch, Collator
 from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_length
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.data.tally import Tally
 from m4.evaluation.predictor import Predictor
 from m4.models.fusion.base import Fusion

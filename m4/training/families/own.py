@@ -17,7 +17,7 @@ from m4.data.collate import Batch, Collator
 from m4.data.document import Document, Picture, Text
 from m4.data.order import Address
 from m4.data.packing import Piece, Row, Segment
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.distributed import zero
 from m4.distributed.devices import send
 from m4.errors import UsageError

@@ -19,7 +19,7 @@ from m4.data.collate import Batch
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.order import Address
 from m4.data.packing import Piece, Row, Segment
-from m4.data.settings import SourceSettings
+from m4.data.source import SourceSettings
 from m4.data.stock import StockCollator
 from m4.data.tally import Tally
 from m4.distributed import ranks, zero
