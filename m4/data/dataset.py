@@ -12,6 +12,8 @@ from m4.data.document import BadRecord, Document
 from m4.errors import UsageError
 
 FETCHES_AT_ONCE = 4
+# Raised when the same files come to give other documents, or another order. A run keeps the one that it began with.
+DATA_VERSION = 3
 
 
 class Shard(ABC):

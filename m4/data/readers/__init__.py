@@ -5,7 +5,7 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
-from m4.data.dataset import Dataset, Shard
+from m4.data.dataset import DATA_VERSION, Dataset, Shard
 from m4.data.document import BadRecord, Document
 from m4.data.fingerprints import fingerprint, whole_hash
 from m4.data.places import Place, expand
@@ -48,14 +48,14 @@ def open_dataset(
     default_split: str = "train",
     *,
     prompts: bool = False,
-    as_first_release: bool = False,
+    data_version: int = DATA_VERSION,
 ) -> Dataset:
     """With `prompts`, tables give their records' prompts, and a folder may hold pictures alone."""
     if source.path.startswith("builtin:"):
         return open_shapes(source.path)
     if isinstance(source.path, InMemory) and _holds_documents(documents := source.path.records):
         return Dataset("documents", [partial(ListShard, source.path, documents)], partial(fingerprint_of, documents))
-    options = Options(source, limits or Limits(), default_split, prompts, as_first_release)
+    options = Options(source, limits or Limits(), default_split, prompts, data_version == 1)
     for entry_point in entry_points(group="m4.readers", name=source.format or ""):
         _REGISTERED.setdefault(entry_point.name, entry_point.load())
     if source.format in _REGISTERED:
@@ -72,12 +72,13 @@ def open_dataset(
         raise UsageError(f"Cannot use {Place(source.path)}: {error}") from error
 
 
-def open_sources(data: DataSettings, *, as_first_release: bool = False) -> tuple[list[Dataset], list[Dataset]]:
-    """A run's training and validation sets."""
-    train = [open_dataset(source, data, as_first_release=as_first_release) for source in data.train]
-    return train, [
-        open_dataset(source, data, "validation", as_first_release=as_first_release) for source in data.validation
-    ]
+def open_sources(
+    data: DataSettings, data_version: int = DATA_VERSION, *, as_first_release: bool = False
+) -> tuple[list[Dataset], list[Dataset]]:
+    """A run's training and validation sets, as the release that began the run read them."""
+    opened = partial(open_dataset, limits=data, data_version=1 if as_first_release else data_version)
+    train = [opened(source) for source in data.train]
+    return train, [opened(source, default_split="validation") for source in data.validation]
 
 
 def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:

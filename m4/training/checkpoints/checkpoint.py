@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from m4 import files, ownership
+from m4.data.dataset import DATA_VERSION
 from m4.distributed import ranks, zero
 from m4.distributed.background import Background
 from m4.errors import UsageError
@@ -43,8 +44,8 @@ class Progress:
     nonfinite_in_a_row: int = 0
     # One for each lane.
     cursors: list[Any] = field(default_factory=list)
-    # Of the order, and of how a source's files are chosen. The first release's checkpoints have 1 by leaving it out.
-    data_version: int = 2
+    # Of the order, and of how sources are read. The first release's checkpoints have 1 by leaving it out.
+    data_version: int = DATA_VERSION
     # The resume_from_step and skip_batches that this line of checkpoints descends from.
     rollback: Any = None
     # Only in a run of epochs: the size of each source's shards, the records used up, those that were when the
