@@ -45,7 +45,7 @@ def evaluate(
     dataset = open_dataset(source, limits, "validation")
     examples = open_dataset(source.model_copy(update={"path": support, "split": None}), limits) if support else None
     evaluation = Evaluation(
-        task, shots, select == "rices", prompt, limit, support_limit, batch_size, max_new_tokens, seed
+        task, shots, select == "rices", prompt, limit, support_limit, batch_size, max_new_tokens, seed, limits=limits
     )
     with launch.joined(timedelta(hours=2), even_alone=False):
         if out:

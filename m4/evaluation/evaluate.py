@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from m4.data.blind import swap_pictures
 from m4.data.dataset import Dataset, Skip
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import describe_skips
-from m4.data.settings import EncodingSettings
+from m4.data.settings import EncodingSettings, Limits
 from m4.distributed import ranks
 from m4.errors import UsageError, first_line
 from m4.evaluation.predictor import Predictor
@@ -40,12 +39,13 @@ class Evaluation:
     seed: int = 0
     # False has every rank predict all samples.
     dealt: bool = True
+    limits: Limits = field(default_factory=Limits)
 
     def run(
         self, model: VLOOMForCausalLM, processor: VLOOMProcessor, data: Dataset, support: Dataset | None = None
     ) -> tuple[dict[str, Any], list[Prediction]]:
         """The scores and each sample's prediction. Every rank calls this."""
-        predictor = _predictor(model, processor)
+        predictor = predictor_for(model, processor, self._settings(model))
         everything, samples, skips = self._read(data, self.limit, predictor.encoder)
         pool = self._read(support or data, self.support_limit, predictor.encoder)[1] if self.shots else []
         if any(example.document.is_chat != samples[0].document.is_chat for example in pool):
@@ -68,11 +68,9 @@ class Evaluation:
         ]
         return report | {"skipped": len(skips), "problems": [skip.as_json() for skip in skips]}, rows
 
-    def scorer(
-        self, model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device, data: Dataset
-    ) -> Callable[[], dict[str, float]]:
+    def scorer(self, predictor: Predictor, data: Dataset) -> Callable[[], dict[str, float]]:
         """For a model that goes on changing. The samples are read once, and there are no shots and no blind scores."""
-        predictor = _predictor(model, processor, device)
+        predictor = predictor.with_settings(self._settings(predictor.model))
         everything, samples, _ = self._read(data, self.limit, predictor.encoder)
         task, shots = TASKS[self.task](everything, self.max_new_tokens), Shots([], 0, False, predictor, self.seed)
         if isinstance(task, Generate):
@@ -84,6 +82,11 @@ class Evaluation:
             return {name: metric.value for name, metric in metrics.items()}
 
         return score
+
+    def _settings(self, model: Any) -> EncodingSettings:
+        positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
+        limits = self.limits.model_dump(include=set(Limits.model_fields))
+        return EncodingSettings(**limits, seq_len=positions, fast_jpeg=False)
 
     def _read(
         self, data: Dataset, limit: int | None, encoder: DocumentEncoder
@@ -143,9 +146,3 @@ def _warn_of_another_form(trained_on: str | None, samples: list[Sample]) -> None
         logger.warning("The model was trained on chats, and these samples are not chats. Add --prompt to ask in one.")
     elif trained_on == "plain" and chats:
         logger.warning("The model was trained on plain captions, and these samples are chats, so it may score poorly.")
-
-
-def _predictor(model: VLOOMForCausalLM, processor: VLOOMProcessor, device: torch.device | None = None) -> Predictor:
-    positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
-    settings = EncodingSettings(seq_len=min(positions, 8192), fast_jpeg=False)
-    return predictor_for(model, processor, settings, device)

@@ -1,7 +1,7 @@
 """Asking a model about documents: to continue them, to rank their endings, or for their loss."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from m4.data.document import Document, Picture, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_collate
 from m4.data.pictures import PictureBytes
+from m4.data.settings import EncodingSettings
 from m4.distributed.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models import calling
@@ -26,6 +27,9 @@ RANKED_AT_ONCE = 128
 class Predictor:
     def __init__(self, model: Any, encoder: DocumentEncoder, device: torch.device | None = None) -> None:
         self.model, self.encoder, self.device = model, encoder, device or model.device
+
+    def with_settings(self, settings: EncodingSettings) -> Self:
+        return type(self)(self.model, type(self.encoder)(self.encoder.processor, settings), self.device)
 
     def inputs(self, rows: list[Tokens], side: str) -> dict[str, Any]:
         limit = getattr(self.model.config.text_config, "max_position_embeddings", None) or 0

@@ -22,11 +22,12 @@ class TaskScore(Collective):
         settings, predictor = run.settings.train, run.family.predictor(run.device)
         # The ranks of a sharded model must all make the same calls.
         evaluation = Evaluation(
-            str(settings.validation_task), limit=settings.validation_task_samples, dealt=not zero.has_shards(run.model)
+            str(settings.validation_task),
+            limit=settings.validation_task_samples,
+            dealt=not zero.has_shards(run.model),
+            limits=run.settings.data,
         )
-        self._scorers = [
-            evaluation.scorer(predictor.model, predictor.encoder.processor, run.device, data) for data in self._datasets
-        ]
+        self._scorers = [evaluation.scorer(predictor, data) for data in self._datasets]
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         if not run.is_validation_step:
