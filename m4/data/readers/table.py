@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from m4.data.cache import Cache
 from m4.data.content import Content
+from m4.data.dataset import DATA_VERSION
 from m4.data.document import BadRecord
 from m4.data.places import Place
 from m4.data.settings import Limits
@@ -48,6 +49,8 @@ class Options:
     prompts: bool = False
     # For a run that the first release began: the files and rows that it chose, right or wrong.
     as_first_release: bool = False
+    # That of the run which reads. An older run keeps the documents that it had, right or wrong.
+    data_version: int = DATA_VERSION
 
     @cached_property
     def content_of(self) -> Callable[[Place], Content]:
