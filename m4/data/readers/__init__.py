@@ -55,7 +55,7 @@ def open_dataset(
         return open_shapes(source.path)
     if isinstance(source.path, InMemory) and _holds_documents(documents := source.path.records):
         return Dataset("documents", [partial(ListShard, source.path, documents)], partial(fingerprint_of, documents))
-    options = Options(source, limits or Limits(), default_split, prompts, data_version == 1)
+    options = Options(source, limits or Limits(), default_split, prompts, data_version == 1, data_version)
     for entry_point in entry_points(group="m4.readers", name=source.format or ""):
         _REGISTERED.setdefault(entry_point.name, entry_point.load())
     if source.format in _REGISTERED:
