@@ -94,12 +94,12 @@ class PictureEncodingMixin:
         def run(batch: Tensor, grid: tuple[int, int]) -> Tensor:
             return connected(self.connector, batch, grid) if views.are_features else self.encode_images(batch)
 
-        encoded = by_shape(run, views.each(), views.grids) if len(views) else []
         calls = len(set(views.grids)) if len(views) else 0
         wanted = calls or int(self._needs_a_picture())
         if zero.has_shards(self.vision_model):
-            # Each call gathers the encoder's shards, so all ranks make as many.
+            # Each call gathers the encoder's shards, so all ranks make as many, and agree on that before the first.
             wanted = int(ranks.highest([wanted])[0])
+        encoded = by_shape(run, views.each(), views.grids) if len(views) else []
         return encoded + [self.encode_images(self._blank(1))[0] for _ in range(wanted - calls)]
 
     def _blank(self: Any, count: int, side: int = 1) -> Tensor:
