@@ -108,14 +108,15 @@ class Collator:
             tally.counts[name] += np.bincount(sources[counted], minlength=len(self.sources))
         for segment in (segment for row in rows for segment in row.segments):
             tally.counts["documents"][segment.source] += not segment.continues
-            tally.counts["cuts"][segment.source] += segment.continues or segment.shortened
+            tally.counts["cuts"][segment.source] += segment.cuts
+            tally.counts["cut_tokens"][segment.source] += segment.cut_tokens
             tally.counts["images"][segment.source] += 0 if segment.pixels is None else len(segment.pixels)
             tally.epochs[segment.source] = max(tally.epochs[segment.source], segment.epoch + 1)
         tally.lengths = [len(segment.ids) for row in rows for segment in row.segments]
         tally.skips = [skip for row in rows for skip in row.skips]
         for skip in tally.skips:
             tally.counts["skipped"][skip.source] += 1
-        for name in ("read", "undecodable"):
+        for name in ("read", "undecodable", "cuts", "cut_tokens"):
             for source, count in (item for row in rows for item in getattr(row, name).items()):
                 tally.counts[name][source] += count
         tally.positions = sources.size

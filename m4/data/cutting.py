@@ -10,6 +10,14 @@ import numpy as np
 from m4.data.document import BadRecord, Picture
 
 
+class TooLong(BadRecord):
+    """Nothing that could be learned of the record fits in a row."""
+
+    def __init__(self, reason: str, learned_tokens: int) -> None:
+        super().__init__(reason)
+        self.learned_tokens = learned_tokens
+
+
 @dataclass(frozen=True)
 class Tokens:
     ids: np.ndarray
@@ -19,8 +27,10 @@ class Tokens:
     shares_boundary: bool = False
     # For a clip: no boundary is there for the next picture to share.
     ends_with_text: bool = False
-    # For a chat: its later turns were cut off.
-    shortened: bool = False
+    # How many samples begin here that did not fit in one row.
+    cuts: int = 0
+    # The learned tokens of a chat's later turns, which were cut off.
+    cut_tokens: int = 0
     # For samples that share a beginning: each token's place in its own sample.
     positions: np.ndarray | None = None
 
@@ -78,7 +88,8 @@ def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Token
                 piece, used, opening = list(start), sum(map(len, start)), len(start)
                 lengths = fitting(waiting)
             if not lengths:
-                raise BadRecord(f"A picture takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}.")
+                reason = f"A picture takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}."
+                raise TooLong(reason, int(join([*start, *runs]).learned.sum()))
             piece += [waiting.popleft() for _ in lengths]
             used, latest = lengths[-1], piece[-1:]
         while len(run):
@@ -100,9 +111,10 @@ def whole_turns(runs: list[Tokens], seq_len: int) -> Tokens:
     answer_ends = np.flatnonzero(np.diff(whole.learned, append=False) & whole.learned) + 1
     if not len(answer_ends) or answer_ends[0] > seq_len:
         first = answer_ends[0] if len(answer_ends) else len(whole)
-        raise BadRecord(f"Its first answer ends at token {first}, beyond seq_len={seq_len}.")
+        raise TooLong(f"Its first answer ends at token {first}, beyond seq_len={seq_len}.", int(whole.learned.sum()))
     length = answer_ends[answer_ends <= seq_len][-1]
-    return replace(join(first_tokens(runs, length)), shortened=bool(whole.learned[length:].any()))
+    lost = int(whole.learned[length:].sum())
+    return replace(join(first_tokens(runs, length)), cuts=int(lost > 0), cut_tokens=lost)
 
 
 def first_tokens(runs: list[Tokens], length: int) -> list[Tokens]:
@@ -111,8 +123,11 @@ def first_tokens(runs: list[Tokens], length: int) -> list[Tokens]:
     return [*runs[:count], runs[count][: len(runs[count]) - (end - length)]]
 
 
-def as_trees(samples: list[Tokens], image_id: int, seq_len: int) -> list[Tokens]:
-    """Samples with the same pictures, joined as far as they fit. What they begin with then stands once."""
+def as_trees(samples: list[Tokens], image_id: int, seq_len: int, pack_len: int) -> list[Tokens]:
+    """Samples with the same pictures, joined as far as they fit. What they begin with then stands once.
+
+    That beginning may be longer than `pack_len` by itself, so only what follows it is held to that.
+    """
     trees: list[Tokens] = []
     for sample in samples:
         tree = trees[-1] if trees else sample[:0]
@@ -125,13 +140,13 @@ def as_trees(samples: list[Tokens], image_id: int, seq_len: int) -> list[Tokens]
         can_follow = can_follow and [id(each.source) for each in tree.pictures] == [
             id(each.source) for each in sample.pictures
         ]
-        if not (can_follow and len(tree) + len(sample) - shared <= seq_len):
+        if not (can_follow and len(tree) + len(sample) - shared <= min(seq_len, shared + pack_len)):
             trees.append(sample)
             continue
         ids, learned = (
             np.concatenate([a, b[shared:]]) for a, b in ((tree.ids, sample.ids), (tree.learned, sample.learned))
         )
-        trees[-1] = replace(
-            tree, ids=ids, learned=learned, positions=np.concatenate([positions, np.arange(shared, len(sample))])
-        )
+        positions = np.concatenate([positions, np.arange(shared, len(sample))])
+        cuts, cut_tokens = tree.cuts + sample.cuts, tree.cut_tokens + sample.cut_tokens
+        trees[-1] = replace(tree, ids=ids, learned=learned, positions=positions, cuts=cuts, cut_tokens=cut_tokens)
     return trees

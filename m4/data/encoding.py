@@ -29,20 +29,21 @@ class DocumentEncoder:
     def pieces(self, document: Document) -> list[Tokens]:
         """The document in pieces of at most `seq_len`; only those with something to learn."""
         document.check(self.settings.max_pictures, self.settings.max_characters)
+        seq_len = self.settings.longest_row
         if document.samples:
             pieces = [piece for sample in document.separate() for piece in self.pieces(sample)]
             image_id = self.processor.image_token_id
-            return as_trees(pieces, image_id, self.settings.seq_len) if self.shares_pictures else pieces
+            return as_trees(pieces, image_id, seq_len, self.settings.packed_row) if self.shares_pictures else pieces
         runs = self.runs(document)
         if document.is_chat:
-            pieces = [whole_turns(runs, self.settings.seq_len)]
+            pieces = [whole_turns(runs, seq_len)]
         else:
             start = [runs[0][:1]] if self.processor.start else []
             rest = [runs[0][len(start) :], *runs[1:]] if start else runs
-            pieces = list(cut(rest, start, self.settings.seq_len))
-        if not (pieces := [piece for piece in pieces if piece.learned.any()]):
+            pieces = list(cut(rest, start, seq_len))
+        if not (kept := [piece for piece in pieces if piece.learned.any()]):
             raise BadRecord("It has nothing to learn.")
-        return pieces
+        return [replace(kept[0], cuts=1), *kept[1:]] if len(pieces) > 1 else kept
 
     def whole(self, document: Document) -> Tokens:
         """The document however long it is. One with nothing learned is a prompt, and is left open."""

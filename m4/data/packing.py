@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from m4.data.cutting import Tokens
+from m4.data.cutting import Tokens, TooLong
 from m4.data.dataset import Skip
 from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
@@ -30,7 +30,8 @@ class Piece:
     def decoded(self, encoder: DocumentEncoder) -> "Segment":
         tokens, place = self.tokens, (self.source, self.address, self.origin, self.number > 0)
         views, times = encoder.decoded(tokens) if tokens.pictures else None, encoder.times(tokens.pictures)
-        return Segment(tokens.ids, tokens.learned, views, *place, tokens.shortened, tokens.positions, times)
+        cuts = tokens.cuts, tokens.cut_tokens
+        return Segment(tokens.ids, tokens.learned, views, *place, *cuts, tokens.positions, times)
 
 
 @dataclass
@@ -48,7 +49,8 @@ class Segment:
     origin: str
     # It is not its document's first piece.
     continues: bool
-    shortened: bool
+    cuts: int
+    cut_tokens: int
     positions: np.ndarray | None = None
     times: tuple[float, ...] = ()
 
@@ -65,10 +67,16 @@ class Row:
     read: Counter[int] = field(default_factory=Counter)
     # How many of the skips were found only when a picture was decoded.
     undecodable: Counter[int] = field(default_factory=Counter)
+    # How many of the skips were too long, and what would have been learned of them.
+    cuts: Counter[int] = field(default_factory=Counter)
+    cut_tokens: Counter[int] = field(default_factory=Counter)
 
 
 class Packer:
-    """Takes pieces in their order while they fit, then the longest of the next few that still do."""
+    """Takes pieces in their order while they fit, then the longest of the next few that still do.
+
+    A row's first piece always fits, so one that is longer than `pack_len` has a row to itself.
+    """
 
     def __init__(self, encoder: DocumentEncoder, draw: Callable[[Row], list[Piece] | None]) -> None:
         """`draw` gives the next document's pieces, none if it skipped one, and None when there are no more."""
@@ -82,11 +90,14 @@ class Packer:
             pieces = self.encoder.pieces(read().in_epoch(address.epoch))
         except UsageError as error:
             row.skips.append(Skip(origin, first_line(error), source))
+            if isinstance(error, TooLong):
+                row.cuts[source] += 1
+                row.cut_tokens[source] += error.learned_tokens
             return []
         return [Piece(tokens, source, address, origin, number) for number, tokens in enumerate(pieces)]
 
     def next_row(self) -> Row:
-        row, room = Row(), self.encoder.settings.seq_len
+        row, room = Row(), self.encoder.settings.packed_row
         while piece := self._take(row, room):
             if (segment := self._decoded(piece, row)) is None:
                 continue
@@ -115,7 +126,7 @@ class Packer:
 
     def _take(self, row: Row, room: int) -> Piece | None:
         self._fill(row, 1)
-        if self.pending and len(self.pending[0].tokens) <= room:
+        if self.pending and (not row.segments or len(self.pending[0].tokens) <= room):
             return self.pending.pop(0)
         self._fill(row, LOOKAHEAD)
         epoch_of = {piece.source: piece.address.epoch for piece in reversed(self.pending)}

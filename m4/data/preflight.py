@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -89,13 +90,14 @@ def check_source(
                 tokens=sum(map(len, pieces)),
                 learned_tokens=sum(int(piece.learned.sum()) for piece in pieces),
                 documents_continued=int(len(pieces) > 1),
-                chats_shortened=int(pieces[0].shortened),
+                chats_shortened=int(any(piece.cut_tokens for piece in pieces)),
+                cut_tokens=sum(piece.cut_tokens for piece in pieces),
             )
     return findings.report() | {"fields": dataset.fields()}
 
 
-def packing_fill(rows: list[Row], seq_len: int) -> float:
-    return sum(len(segment.ids) for row in rows for segment in row.segments) / (len(rows) * seq_len)
+def packing_fill(rows: list[Row], pack_len: int) -> float:
+    return fmean(min(1, sum(len(segment.ids) for segment in row.segments) / pack_len) for row in rows)
 
 
 def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) -> Iterator[tuple[Any, Any]]:

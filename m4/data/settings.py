@@ -1,5 +1,6 @@
 """The `data:` section of a run."""
 
+import sys
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -8,6 +9,8 @@ from m4.code import NamedCode
 from m4.data.source import Sources
 from m4.models.settings import Location
 from m4.schema import Settings
+
+PACK_LEN = 1024
 
 
 class Limits(Settings):
@@ -28,14 +31,30 @@ class Limits(Settings):
 
 
 class EncodingSettings(Limits):
-    seq_len: int = Field(default=1024, ge=2)
-    """Tokens in a row."""
+    seq_len: int | None = Field(default=None, ge=2)
+    """The most tokens in a row. A longer record is cut. Default: the model's context."""
+    pack_len: int | None = Field(default=None, ge=2)
+    """Rows are filled up to so many tokens, and a longer record has a row to itself. Default: `seq_len` if that is
+    set, and else 1,024."""
     packing: bool = True
     """Fill rows with several documents. Without it a row is one document."""
     padding_free: bool = False
     """Without `packing`, still lay a micro-batch's documents end to end. It changes speed, not the result."""
     fast_jpeg: bool = True
     """Decode a large JPEG at 1/2, 1/4 or 1/8 of its size, if that is still enough. Pixels change by a level or two."""
+
+    @property
+    def longest_row(self) -> int:
+        return self.seq_len or sys.maxsize
+
+    @property
+    def packed_row(self) -> int:
+        return min(self.pack_len or self.seq_len or PACK_LEN, self.longest_row)
+
+    def fit_to(self, context: int | None) -> None:
+        """Settle the lengths that were left open. They follow from the model alone, so all ranks agree on them."""
+        packed, self.seq_len = self.packed_row, self.seq_len or context
+        self.pack_len = packed if packed < self.longest_row else None
 
 
 class DataSettings(EncodingSettings):
@@ -61,8 +80,9 @@ class DataSettings(EncodingSettings):
     @model_validator(mode="after")
     def _rows_fit_the_padding(self) -> Self:
         if self.pad_to_length is not None:
-            if "seq_len" not in self.model_fields_set:
-                self.seq_len = self.pad_to_length
+            self.seq_len = self.seq_len or self.pad_to_length
             if self.seq_len > self.pad_to_length:
                 raise ValueError(f"seq_len, {self.seq_len}, is longer than pad_to_length, {self.pad_to_length}.")
+        if self.pack_len and self.pack_len > self.longest_row:
+            raise ValueError(f"pack_len, {self.pack_len}, is longer than seq_len, {self.seq_len}.")
         return self

@@ -9,7 +9,7 @@ import numpy as np
 from m4.data.dataset import Skip
 from m4.distributed import ranks
 
-REPORTED = ("tokens", "learned_tokens", "documents", "cuts", "images", "skipped")
+REPORTED = ("tokens", "learned_tokens", "documents", "cuts", "cut_tokens", "images", "skipped")
 COUNTS = (*REPORTED, "read", "undecodable")
 
 

@@ -12,7 +12,7 @@ import torch
 
 from m4 import files
 from m4.code import files_of
-from m4.data.dataset import Dataset
+from m4.data.dataset import DATA_VERSION, Dataset
 from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
 from m4.data.preflight import find_usable_record
@@ -64,11 +64,15 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
     check_watched_metric(run, has_own_metrics=bool(callbacks or run.model.architecture or run.trusted))
     ranks.on_main(lambda: _check_outputs(run))
     checkpoint = run_folder.starting_point(run)
-    is_old = checkpoint is not None and checkpoint.progress.data_version == 1
-    datasets, validation = ranks.together(lambda: open_sources(run.data, as_first_release=is_old))
+    version = checkpoint.progress.data_version if checkpoint else DATA_VERSION
+    datasets, validation = ranks.together(lambda: open_sources(run.data, version))
     identity = ranks.on_main(lambda: run_identity(run, datasets))
     if checkpoint:
-        check_same_run(Path(run.train.output_dir), checkpoint.identity, identity)
+        # Before there was a pack_len, rows were filled up to seq_len.
+        stored = {"data.pack_len": checkpoint.identity["data.seq_len"]} | checkpoint.identity
+        run.data.seq_len = run.data.seq_len or stored["data.seq_len"]
+        run.data.pack_len = run.data.pack_len or stored["data.pack_len"]
+        check_same_run(Path(run.train.output_dir), stored, identity | lengths_of(run))
         run_folder.check_length(Path(run.train.output_dir), checkpoint.progress, run.train)
         identity |= checkpoint.identity
     start = Start(datasets, validation, optimizer, callbacks, identity, checkpoint, _is_over(run, checkpoint))
@@ -80,6 +84,11 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
 
     _try_sources(run, start, decode)
     return start
+
+
+def lengths_of(run: RunSettings) -> dict[str, int | None]:
+    """The part of a run's identity that may wait for the model to be known. A resume keeps it."""
+    return {"data.seq_len": run.data.seq_len, "data.pack_len": run.data.packed_row}
 
 
 def with_the_model(run: RunSettings, start: Start, family: Family) -> None:

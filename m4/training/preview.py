@@ -11,6 +11,7 @@ from m4.data.packing import Row
 from m4.data.preflight import check_source, packing_fill
 from m4.data.readers import open_sources
 from m4.data.source import source_names
+from m4.models.language.context import context_length
 from m4.processing.processor import VLOOMProcessor
 from m4.training.config.settings import RunSettings
 from m4.training.families.start import weightless_model
@@ -26,8 +27,11 @@ class Preview:
         self.train, self.validation = open_sources(run.data)
         if source := stock_source(run):
             self.encoder: DocumentEncoder = stock_encoder(run, source)
+            config = source.config()
         else:
-            self.encoder = DocumentEncoder(VLOOMProcessor.for_model(weightless_model(run)), run.data)
+            model = weightless_model(run)
+            self.encoder, config = DocumentEncoder(VLOOMProcessor.for_model(model), run.data), model.config
+        run.data.fit_to(context_length(config))
 
     def rows(self, count: int, lanes: int | None = None) -> list[Row]:
         """The run's first rows, from all of its lanes or from the first few."""
@@ -51,5 +55,5 @@ class Preview:
             key: sum(found[key] for found in sources.values()) for key in ("documents", "images", "skipped")
         }
         if all(found["documents"] for found in sources.values()):
-            report["packing_fill"] = packing_fill(self.rows(ROWS_FOR_FILL, lanes=4), data.seq_len)
+            report["packing_fill"] = packing_fill(self.rows(ROWS_FOR_FILL, lanes=4), data.packed_row)
         return report | {"sources": sources}

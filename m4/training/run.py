@@ -13,10 +13,12 @@ import torch
 from m4.distributed import launch, ranks
 from m4.distributed.devices import exact_convolutions, send, without_planned_attention
 from m4.models.attention import kernel
+from m4.models.language.context import context_length
 from m4.models.products import faster_products
 from m4.training import preflight
 from m4.training.callbacks import Callback, by_name
 from m4.training.callbacks.best import Best, export_if_missing
+from m4.training.callbacks.cuts import Cuts
 from m4.training.callbacks.display import Display
 from m4.training.callbacks.health import Health
 from m4.training.callbacks.log import RunLog
@@ -46,7 +48,7 @@ from m4.training.process import process_restored
 from m4.training.quantization import places_of, quantizable, quantize
 from m4.training.speed import Rates, compile_blocks, device_rates
 from m4.training.status import FINISHED, faults_recorded, record_status
-from m4.training.summary import announce
+from m4.training.summary import announce, announce_rows
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -127,7 +129,9 @@ def _assemble(
     progress.rollback, progress.shard_sizes = run_folder.rollback_of(run), feed.epochs.sizes if feed.epochs else None
     with nullcontext() if checkpoint else fetched_once(run):
         family = build(run, dtype, checkpoint)
+        run.data.fit_to(context := context_length(family.model.config))
         announce(family, run.train)
+        announce_rows(run.data, context)
         layers = quantizable(family.model, family.part_of) if run.model.quantize else {}
         preflight.with_the_model(run, start, family)
         ranks.on_main(lambda: run_folder.prepare(run, progress.step, trains=not start.is_over))
@@ -151,7 +155,8 @@ def _assemble(
                 callback.load_state_dict(checkpoint.callbacks[name])
     if run.train.compile:
         compile_blocks(family.blocks())
-    return Trainer(run, family, engine, device, feed, progress, rates, callbacks, start.identity)
+    identity = start.identity | preflight.lengths_of(run)
+    return Trainer(run, family, engine, device, feed, progress, rates, callbacks, identity)
 
 
 def _engine(
@@ -187,6 +192,7 @@ def _callbacks(run: RunSettings, start: preflight.Start, own: list[Callback], st
         log,
         Trackers() if main and run.train.trackers else None,
         Display() if main else None,
+        Cuts(),
         Health(),
         stop,
         BackgroundPusher(run.hub, folder) if main and run.hub.repo else None,

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 
+from m4.data.settings import DataSettings
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models import formats
@@ -11,6 +12,17 @@ from m4.training.config.train import TrainSettings
 from m4.training.families import Family
 
 logger = logging.getLogger(__name__)
+
+
+def announce_rows(data: DataSettings, context: int | None) -> None:
+    rows = f"Rows are filled up to {data.packed_row:,} tokens." if data.packing else "A row is one record."
+    if data.packing and data.longest_row > data.packed_row:
+        rows += " A longer record has a row to itself."
+    if data.seq_len is None:
+        logger.info("%s The model's context has no limit, so nothing is cut.", rows)
+    else:
+        reason = "the model's context" if data.seq_len == context else "data.seq_len"
+        logger.info("%s Records of up to %s tokens (%s) are trained on whole.", rows, f"{data.seq_len:,}", reason)
 
 
 def announce(family: Family, settings: TrainSettings) -> None:

@@ -94,7 +94,8 @@ def test_a_literal_image_or_eos_string_stays_text():
 def test_a_chat_is_cut_at_a_turns_end_or_skipped():
     (whole,) = encoder_for().pieces(chat())
     (shortened,) = encoder_for(seq_len=len(whole) - 4).pieces(chat())
-    assert shortened.shortened and not whole.shortened
+    assert (shortened.cuts, whole.cuts, whole.cut_tokens) == (1, 0, 0)
+    assert shortened.cut_tokens == whole.learned.sum() - shortened.learned.sum() > 0
     assert encoder_for().processor.decode(shortened.ids).endswith("Assistant: A red circle</s>")
     with pytest.raises(BadRecord, match="first answer"):
         encoder_for(seq_len=len(shortened) - 1).pieces(chat())

@@ -7,6 +7,7 @@ import torch
 
 from m4.models.formats import fits
 from m4.models.fusion.blocks import gated_blocks
+from m4.models.language.context import context_length
 from m4.models.loss import LOGITS_PER_CHUNK
 from m4.models.parts import parts_of
 from m4.models.vloom import VLOOMForCausalLM
@@ -51,6 +52,7 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
     precision = "bf16" if run.train.precision == "auto" and on_gpu else run.train.precision
     width = dtype_for(precision, torch.device("cpu")).itemsize
     model = weightless_model(run)
+    run.data.fit_to(context_length(model.config))
     parts = parts_of(model)
     parameters: Counter[str] = Counter()
     trainable: Counter[str] = Counter()
@@ -76,7 +78,7 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
         # An fp32 copy, the state and, during the update, an fp32 gradient.
         optimizer = 0 if run.train.offload_optimizer else (trained * 8 + state) // devices
         memory.append(Memory(weights, gradients, optimizer, activations))
-    tokens = run.train.global_batch_size * run.data.seq_len
+    tokens = run.train.global_batch_size * run.data.packed_row
     label = "bf16" if width == 2 else "fp32"
     return Plan(
         dict(parameters), dict(trainable), devices, label, tokens, run.train.accumulation(devices), memory, fits(model)
@@ -86,7 +88,7 @@ def make_plan(run: RunSettings, devices: int | None = None) -> Plan:
 def _activations(model: VLOOMForCausalLM, run: RunSettings, width: int, device: str) -> int:
     """What the language model and the cross-attention blocks keep for the backward pass, and the loss's chunk."""
     config, text = model.config, model.config.text_config
-    tokens = min(run.train.micro_batch_size, run.train.global_batch_size) * run.data.seq_len
+    tokens = min(run.train.micro_batch_size, run.train.global_batch_size) * run.data.packed_row
     inner = getattr(text, "intermediate_size", None)
     inner = inner * getattr(text, "num_experts_per_tok", 1) if isinstance(inner, int) else 4 * text.hidden_size
     layer = 6 * text.hidden_size + 3 * inner

@@ -127,7 +127,7 @@ class Composed:
     def _packing(self) -> tuple[bool, bool]:
         """Whether a row may hold several documents, and whether a micro-batch's rows may become one."""
         traits, data, kind = self._traits(), self.run.data, self.model.config.text_config.model_type
-        longest = padded_length(data.seq_len, data.pad_to_length, data.pad_to_multiple_of)
+        longest = padded_length(data.longest_row, data.pad_to_length, data.pad_to_multiple_of)
         packs = traits.isolates_documents and longest <= traits.longest_packed_row
         joins = data.packing or data.padding_free
         if joins and not packs:
@@ -136,5 +136,5 @@ class Composed:
             )
         elif joins and not traits.attends_by_document:
             logger.warning("%s models take no document boundaries, so attention runs under a slower, dense mask.", kind)
-        fits = data.seq_len * self.run.train.micro_batch_size <= traits.longest_packed_row
+        fits = data.longest_row * self.run.train.micro_batch_size <= traits.longest_packed_row
         return packs, traits.attends_by_document and fits

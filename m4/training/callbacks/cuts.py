@@ -1,0 +1,44 @@
+"""Telling the user what `seq_len` has cost."""
+
+import logging
+from typing import Any
+
+from m4.training.callbacks import Callback
+from m4.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class Cuts(Callback):
+    """It speaks at a launch's first cut, and again at its end. The counts are the whole run's."""
+
+    def __init__(self) -> None:
+        self._records, self._tokens, self._has_spoken = 0, 0, False
+
+    def state_dict(self) -> Any:
+        return [self._records, self._tokens]
+
+    def load_state_dict(self, state: Any) -> None:
+        self._records, self._tokens = state
+
+    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
+        self._records += run.tally.total("cuts")
+        self._tokens += run.tally.total("cut_tokens")
+        if run.tally.total("cuts") and not self._has_spoken and not run.is_last_step:
+            self._has_spoken = True
+            self._say(run)
+
+    def on_end(self, run: Trainer, status: str) -> None:
+        if self._records:
+            self._say(run)
+        if run.progress.skipped_records:
+            logger.warning("Skipped records up to step %d: %s.", run.step, f"{run.progress.skipped_records:,}")
+
+    def _say(self, run: Trainer) -> None:
+        logger.warning(
+            "Up to step %d, %s records were longer than seq_len=%d and were cut, and %s learned tokens were left out.",
+            run.step,
+            f"{self._records:,}",
+            run.settings.data.seq_len,
+            f"{self._tokens:,}",
+        )
