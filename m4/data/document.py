@@ -27,6 +27,19 @@ class Text:
 
 
 @dataclass(frozen=True)
+class _MayHavePages:
+    read: Callable[[], bytes]
+
+    def __call__(self) -> bytes:
+        return self.read()
+
+
+def named(name: str, read: Callable[[], bytes]) -> Callable[[], bytes]:
+    """A file that is costly to read. Only if its name is a TIFF's is it read early, to count its pages."""
+    return _MayHavePages(read) if name.lower().partition("?")[0].endswith((".tif", ".tiff")) else read
+
+
+@dataclass(frozen=True)
 class Picture:
     """A picture that is not decoded until it is needed. A callable fetches or makes it."""
 

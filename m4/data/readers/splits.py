@@ -71,14 +71,22 @@ def of_split(folder: Place, names: list[str], options: Options, *, are_tables: b
         if own and _WORD.fullmatch(own) is None and re.search(rf"(^|[/._-]){re.escape(own)}[/._-]", name):
             by_split[own].append(name)
         else:
-            words = _WORD.findall(name) if are_tables else [max(found) for found in _FOLDER.findall(name)]
-            by_split[words[-1].lower().replace("eval", "val") if words else ""].append(name)
+            by_split[_last(_WORD.findall(name)) if are_tables else split_of_folder(name)].append(name)
     if by_split.keys() <= {""}:
         return names, False
     by_split["train"] += by_split.pop("", [])
     present = [split for split in sorted(by_split) if by_split[split]]
     chosen = {name for split in options.choose_splits(folder, present) for name in by_split[split]}
     return [name for name in names if name in chosen], True
+
+
+def split_of_folder(path: str) -> str:
+    """The split in whose folder an image lies, or nothing."""
+    return _last([max(found) for found in _FOLDER.findall(path)])
+
+
+def _last(words: list[str]) -> str:
+    return words[-1].lower().replace("eval", "val") if words else ""
 
 
 def is_named_for(place: Place, split: str) -> bool:
