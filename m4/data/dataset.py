@@ -9,6 +9,7 @@ from threading import Thread
 from weakref import WeakValueDictionary
 
 from m4.data.document import BadRecord, Document
+from m4.data.places import Place
 from m4.errors import UsageError
 
 FETCHES_AT_ONCE = 4
@@ -57,6 +58,8 @@ class Dataset:
         self.whole_hash: Callable[[], str | None] = lambda: None
         # The fields that were used and ignored in the records that have been read.
         self.fields: Callable[[], dict[str, list[str]]] = dict
+        # The files that are read, but for the images that tables name. With tables, there is one for each shard.
+        self.files: Sequence[Place] = ()
         # Brings a remote shard here.
         self.fetch: Callable[[int], object] | None = None
         self._openers = shards

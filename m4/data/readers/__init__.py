@@ -9,17 +9,18 @@ from m4.data.dataset import DATA_VERSION, Dataset, Shard
 from m4.data.document import BadRecord, Document
 from m4.data.fingerprints import fingerprint, whole_hash
 from m4.data.places import Place, expand
-from m4.data.readers import detect, splits
+from m4.data.readers import detect
 from m4.data.readers.fields import find_columns
 from m4.data.readers.finder import PictureFinder
 from m4.data.readers.locate import Located, locate
 from m4.data.readers.memory import fingerprint_of
-from m4.data.readers.prompts import read_prompt, with_answers
+from m4.data.readers.prompts import with_answers
+from m4.data.readers.reading import reading
 from m4.data.readers.schemas import SCHEMAS, detect_schema
 from m4.data.readers.shapes import open_shapes
 from m4.data.readers.shards import ListShard, RecordShard, UnreadableShard
-from m4.data.readers.sharing import sharing
-from m4.data.readers.table import Options, Record, Table, UnreadableFile, is_split
+from m4.data.readers.split_rows import row_chooser
+from m4.data.readers.table import Options, Record, Table, UnreadableFile
 from m4.data.readers.usage import FieldUsage
 from m4.data.settings import DataSettings, Limits
 from m4.data.source import InMemory, SourceSettings
@@ -72,11 +73,9 @@ def open_dataset(
         raise UsageError(f"Cannot use {Place(source.path)}: {error}") from error
 
 
-def open_sources(
-    data: DataSettings, data_version: int = DATA_VERSION, *, as_first_release: bool = False
-) -> tuple[list[Dataset], list[Dataset]]:
+def open_sources(data: DataSettings, data_version: int = DATA_VERSION) -> tuple[list[Dataset], list[Dataset]]:
     """A run's training and validation sets, as the release that began the run read them."""
-    opened = partial(open_dataset, limits=data, data_version=1 if as_first_release else data_version)
+    opened = partial(open_dataset, limits=data, data_version=data_version)
     train = [opened(source) for source in data.train]
     return train, [opened(source, default_split="validation") for source in data.validation]
 
@@ -84,14 +83,13 @@ def open_sources(
 def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:
     source, usage = options.source, FieldUsage(options)
     (first, table), records = _first_records(found.openers, source.path)
-    rows_of, opened = _row_chooser(found, table, options, usage), {first: table}
     records = [usage.without_ignored(record) for record in records]
     columns = find_columns(records, options)
     columns = with_answers(columns) if options.prompts else columns
+    rows_of, opened = row_chooser(found, table, columns, options, usage), {first: table}
     usage.refuse_preferences(records, columns)
     schema = schema or detect_schema(records, columns, source.columns, source.path)
-    read: Callable[..., Document] = partial(read_prompt, schema) if options.prompts else SCHEMAS[schema]
-    read = sharing(schema, source.path) if source.share_pictures and not options.prompts else read
+    read = reading(schema, records, PictureFinder(table, columns, options))
 
     def shard(index: int) -> Shard:
         try:
@@ -103,28 +101,10 @@ def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:
     name = getattr(table, "layout", "") or f"{found.kind}/{schema}"
     dataset = Dataset(name, [partial(shard, index) for index in range(len(found.openers))], found.fingerprint)
     dataset.whole_hash, dataset.fields = partial(whole_hash, found.files), usage.report
+    dataset.files = found.files
     if found.kind != "sidecars" and found.files and found.files[0].is_remote:
         dataset.fetch = lambda index: options.content_of(found.files[index]).open().close()
     return dataset
-
-
-def _row_chooser(found: Located, first: Table, options: Options, usage: FieldUsage) -> Callable[[Table], Table]:
-    """Where a column names each row's split, a table keeps the wanted rows. A split that is nowhere is refused."""
-    asked, place = options.source.split, Place(options.source.path)
-    if options.as_first_release or first.has_splits:
-        return lambda table: table
-    if column := None if found.kind in ("tar", "sidecars") else splits.split_column(first):
-        # One file may hold one split, so the last is looked at too.
-        tables = [first, *(opener() for opener in found.openers[1:][-1:])]
-        present = sorted({str(value).strip() for table in tables for value in table.column(column) if value})
-        wanted = asked or options.default_split
-        if not (found.is_split and len(present) == 1) and (asked or len(present) > 1 or is_split(present[0], wanted)):
-            options.choose_splits(place, present)
-            usage.used.add(column)
-            return partial(splits.SplitRows, column=column, splits=[wanted])
-    elif asked and not (found.is_split or is_split(asked, "train") or splits.is_named_for(place, asked)):
-        raise UsageError(f"{place} has no splits, so there is no {asked!r} to choose. Remove the source's split.")
-    return lambda table: table
 
 
 def _holds_documents(records: Any) -> bool:

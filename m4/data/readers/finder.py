@@ -14,7 +14,7 @@ from urllib.request import urlopen
 
 from PIL import Image
 
-from m4.data.document import BadRecord, Picture, Video
+from m4.data.document import BadRecord, Picture, Video, named
 from m4.data.places import Place
 from m4.data.readers.fields import field_name, looks_like_picture
 from m4.data.readers.table import PICTURE_SUFFIXES, Options, Table
@@ -67,10 +67,10 @@ class PictureFinder:
         if "://" in name:
             if not (self.options.source.fetch_urls and name.startswith(("http://", "https://"))):
                 raise BadRecord(f"Its picture is the URL {name:.100}. Download the pictures, or set fetch_urls: true.")
-            return Picture(partial(self._fetch, name))
+            return Picture(named(name, partial(self._fetch, name)))
         place = self.root / name.replace("\\", "/")
         if place.is_remote:
-            return Picture(partial(_read_remote, place))
+            return Picture(named(name, partial(_read_remote, place)))
         if not place.is_file():
             raise BadRecord(f"{place} does not exist.")
         return Picture(Path(place.url))
