@@ -1,7 +1,5 @@
 """A run's folder: who may write to it, and which checkpoint a launch goes on from."""
 
-import errno
-import fcntl
 import logging
 import os
 import shutil
@@ -11,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from m4 import ownership
+from m4 import locks, ownership
 from m4.distributed import ranks
 from m4.errors import UsageError, some_of
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
@@ -47,24 +45,17 @@ def check_is_ours(folder: Path) -> None:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keep other runs out. The lock dies with its process, so a killed run leaves none behind."""
+    lock = folder / ".lock"
 
     def claim() -> None:
         check_is_ours(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        lock = stack.enter_context((folder / ".lock").open("a+"))
-        lock.seek(0)
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UsageError(
-                    f"Another run ({lock.read()}) is using {folder}. Stop it, or change output_dir."
-                ) from None
-            logger.warning("%s cannot be locked (%s): make sure that no other run uses it.", folder, error.strerror)
-        lock.truncate(0)
+        stack.enter_context(locks.exclusive(lock, refusal))
         job = f", SLURM job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
-        lock.write(f"process {os.getpid()} on {socket.gethostname()}{job}")
-        lock.flush()
+        lock.write_text(f"process {os.getpid()} on {socket.gethostname()}{job}")
+
+    def refusal() -> str:
+        return f"Another run ({lock.read_text()}) is using {folder}. Stop it, or change output_dir."
 
     with ExitStack() as stack:
         ranks.on_main(claim)
@@ -117,7 +108,7 @@ def prepare(run: RunSettings, step: int, *, trains: bool) -> None:
             path.rename(aside / path.relative_to(folder))
         for name in (METRICS_FILE, "config.yaml"):
             if (folder / name).exists():
-                shutil.copy(folder / name, aside)
+                shutil.copyfile(folder / name, aside / name)
         logger.warning("What came after step %d is now in %s.", step, aside)
     for leftover in (folder / "checkpoints").glob(".step-*.partial"):
         shutil.rmtree(leftover)
