@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from m4 import safe_yaml
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings, as_sources
 from m4.errors import UsageError, some_of
@@ -18,12 +19,14 @@ from m4.training.config.settings import RunSettings
 class _Loader(yaml.SafeLoader):
     """YAML without three traps: `1e-4` is a number, `24:00:00` is not, and a key may not be given twice."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Here the keys are still as they were written, without those that `<<` merges in."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+            seen.add(key.value)
+        return node
 
     def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
         return node.value if ":" in node.value else self.construct_yaml_int(node)
@@ -108,14 +111,12 @@ class _Dumper(yaml.SafeDumper):
 
 def _parse(text: str | bytes, origin: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return safe_yaml.load(text, origin, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
-    except RecursionError:
-        raise UsageError(f"{origin} is nested too deeply to be read.") from None
 
 
 def _typed(text: str, origin: str, fits: Callable[[Any], bool]) -> Any:
