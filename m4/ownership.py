@@ -27,7 +27,7 @@ _PULLED = ".pulled.json"
 _HASHED_BYTES = 2**26
 _PAGE_START = re.compile(rb'<!doctype html>\n(.+\n){3}<meta http-equiv="Content-Security-Policy" content="default-src')
 _PAGE_SEAL = re.compile(rb"\n<!-- m4 (\w{64}) -->\n")
-_PREDICTED = {"origin", "answers", "prediction", "log_likelihood", "loss", "tokens", "shots"}
+_PREDICTED = {"origin", "answers", "prediction", "log_likelihood", "loss", "tokens", "shots", "option", "cut"}
 _CACHE_ENTRY = re.compile(r"encoder-[0-9a-f]{24}/[0-9a-f]{2}/[0-9a-f]{32,}\.features(\.[0-9a-f]{32})?")
 
 
