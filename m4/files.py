@@ -4,6 +4,8 @@ import hashlib
 import os
 import re
 import shutil
+import stat
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,12 +43,33 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def encodable(text: str) -> str:
+    """A file name's bytes that are not UTF-8 become escapes, which JSON and YAML read back as the same name."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, encodable(text).encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     partial = partial_path(path)
     with writing_to(path):
-        partial.write_text(text, "utf-8")
+        partial.write_bytes(content)
         flush(partial)
         partial.replace(path)
+
+
+def follow_umask(folder: Path, pattern: str = "**/*") -> None:
+    """Give files the mode of any new file there. safetensors makes its own readable by their owner alone."""
+    # The umask cannot be read without setting it, which other threads would feel.
+    probe = folder / f".mode-{uuid.uuid4().hex}"
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    for path in folder.glob(pattern):
+        if stat.S_ISREG(own := path.lstat().st_mode) and own != mode:
+            path.chmod(stat.S_IMODE(mode))
 
 
 def begin_folder(path: Path) -> Path:

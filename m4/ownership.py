@@ -68,6 +68,7 @@ def foreign_in(folder: Path) -> list[str]:
 def publish(path: Path) -> None:
     """Give a folder from `files.begin_folder` its name. What a user put in the one that had it is carried over."""
     partial = files.partial_path(path)
+    files.follow_umask(partial)
     for written in (*partial.iterdir(), partial):
         files.flush(written)
     finish_replacing(path)

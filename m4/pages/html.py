@@ -4,6 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from m4.files import encodable
 from m4.ownership import sealed
 
 
@@ -12,4 +13,4 @@ def render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=StrictUndefined
     )
-    return sealed(environment.get_template(template).render(**values))
+    return sealed(encodable(environment.get_template(template).render(**values)))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
+from m4 import files, safe_yaml
 from m4.errors import UsageError, extra
 from m4.pages.html import render
 from m4.training.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE, read_lines
@@ -66,8 +66,8 @@ def _differing(folders: list[Path]) -> dict[str, list[str]]:
         inner = values.items() if isinstance(values, dict) else enumerate(values)
         return {name: text for key, value in inner for name, text in flat(value, f"{prefix}{key}.").items()}
 
-    files = (folder / "config.yaml" for folder in folders)
-    configs = [flat(yaml.safe_load(file.read_bytes()), "") if file.is_file() else {} for file in files]
+    paths = (folder / "config.yaml" for folder in folders)
+    configs = [flat(safe_yaml.load(file.read_bytes(), str(file)), "") if file.is_file() else {} for file in paths]
     names = dict.fromkeys(name for config in configs for name in config if name != "train.output_dir")
     values = {name: [config.get(name, "null") for config in configs] for name in names}
     return {name: own for name, own in values.items() if len(set(own)) > 1}
@@ -127,7 +127,7 @@ def _chart(title: str, runs: dict[str, list[Line]]) -> str | None:
         )
         marker = "o" if len(points) < 15 else ""
         axes.plot(*means.T, color=f"C{colour}", linestyle=LINE_STYLES[style % 4], marker=marker, markersize=3)
-    labels = [": ".join(filter(None, [run if len(runs) > 1 else "", name])) for run, name in series]
+    labels = [files.encodable(": ".join(filter(None, [run if len(runs) > 1 else "", name]))) for run, name in series]
     if any(labels):
         for label in axes.legend(axes.lines, labels, fontsize="small", frameon=False, ncols=1 + len(series) // 8).texts:
             label.set_parse_math(False)
