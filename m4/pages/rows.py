@@ -25,7 +25,7 @@ def rows_page(title: str, rows: list[Row], encoder: DocumentEncoder) -> str:
         }
         for row in rows
     ]
-    return render("rows.html.jinja", title=title, rows=shown, seq_len=encoder.settings.seq_len)
+    return render("rows.html.jinja", title=title, rows=shown, packed_row=encoder.settings.packed_row)
 
 
 def _stretches(segment: Segment, encoder: DocumentEncoder) -> Iterator[tuple[str, str]]:
