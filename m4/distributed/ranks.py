@@ -1,7 +1,7 @@
 """The processes of a run. Everything here also works in a single process."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context, ContextVar
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
@@ -11,44 +11,63 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
+from m4.distributed.channel import Channel
 from m4.errors import UsageError, first_line
 
 T = TypeVar("T")
-# The groups of the main thread and of the background. None stands for torch's default, which a user's script has.
-_groups: tuple[Any, Any] = (None, None)
-_chosen_group: ContextVar[Any] = ContextVar("group", default=None)
+# Those of the main thread and of the background. Without them torch's default group is used, as in a user's script.
+_channels: list[Channel] = []
+_MAIN, _BACKGROUND, _ALONE = range(3)
+_chosen: ContextVar[int] = ContextVar("channel", default=_MAIN)
 
 
 @contextmanager
 def with_host_group(timeout: timedelta) -> Iterator[None]:
     """Inside, what the functions here exchange goes over gloo groups of their own, so that no GPU is waited for."""
-    global _groups
-    before = _groups
-    if before[0] is None:
-        _groups = dist.new_group(backend="gloo", timeout=timeout), dist.new_group(backend="gloo", timeout=timeout)
+    groups = [] if _channels else [dist.new_group(backend="gloo", timeout=timeout) for _ in (_MAIN, _BACKGROUND)]
+    _channels.extend(Channel(group, timeout) for group in groups)
     try:
         yield
     finally:
-        _groups = before
+        for _ in groups:
+            _channels.pop().close()
 
 
 def for_background() -> Context:
     """In it, a thread's exchanges cannot mingle with the main thread's."""
     context = Context()
-    context.run(_chosen_group.set, _groups[1])
+    context.run(_chosen.set, _ALONE if _chosen.get() == _ALONE else _BACKGROUND)
     return context
 
 
-def _group() -> Any:
-    return _chosen_group.get() or _groups[0]
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, this process is the only rank, and exchanges nothing. For what a user may call on one rank of many."""
+    token = _chosen.set(_ALONE)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def _has_peers() -> bool:
+    return dist.is_initialized() and _chosen.get() != _ALONE
+
+
+def _channel() -> Channel | None:
+    return _channels[_chosen.get()] if _channels and world_size() > 1 else None
+
+
+def _group() -> AbstractContextManager[Any]:
+    return channel.exchange() if (channel := _channel()) else nullcontext()
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if _has_peers() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if _has_peers() else 1
 
 
 def is_main() -> bool:
@@ -60,7 +79,8 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, _group())
+    with _group() as group:
+        dist.all_gather_object(values, value, group)
     return values
 
 
@@ -69,7 +89,8 @@ def gather_on_main(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] | None = [None] * world_size() if is_main() else None
-    dist.gather_object(value, values, dst=0, group=_group())
+    with _group() as group:
+        dist.gather_object(value, values, dst=0, group=group)
     return values or [value]
 
 
@@ -84,20 +105,38 @@ def highest(values: ArrayLike) -> np.ndarray:
 def _reduced(values: ArrayLike, operation: Any) -> np.ndarray:
     result = np.array(values)
     if world_size() > 1:
-        dist.all_reduce(torch.from_numpy(result), operation, _group())
+        with _group() as group:
+            dist.all_reduce(torch.from_numpy(result), operation, group)
     return result
+
+
+@contextmanager
+def waited_for() -> Iterator[None]:
+    """Every rank enters. Those that are done wait for the others, for as long as any of them reads or writes."""
+    with _working():
+        yield
+    _meet(failed=False)
 
 
 def together(action: Callable[[], T]) -> T:
-    """Run an action on every rank; if it fails on one it fails on all, so that none is left waiting."""
+    """Run an action on every rank, as in `waited_for`. If it fails on one it fails on all, so none is left waiting."""
     try:
-        result = action()
+        with _working():
+            result = action()
     except Exception as error:
-        highest([1])
+        _meet(failed=True)
         fail_together(error)
-    if highest([0])[0]:
+    if _meet(failed=False):
         fail_together(None)
     return result
+
+
+def _working() -> AbstractContextManager[None]:
+    return channel.working() if (channel := _channel()) else nullcontext()
+
+
+def _meet(*, failed: bool) -> bool:
+    return channel.meet(failed=failed) if (channel := _channel()) else bool(highest([int(failed)])[0])
 
 
 def fail_together(own: Exception | None) -> NoReturn:

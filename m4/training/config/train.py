@@ -155,7 +155,7 @@ class TrainSettings(Settings):
     max_minutes: PositiveFloat | None = None
     """Save and exit when this launch has run so long."""
     timeout_minutes: PositiveFloat = 30
-    """How long a rank waits for the others before it ends the job."""
+    """How long a rank waits for one that neither answers nor reads or writes, before it ends the job."""
 
     zero_stage: Literal[0, 1, 2, 3] = 0
     """0 is one device or DDP; 1 to 3 are DeepSpeed's ZeRO stages."""
