@@ -3,23 +3,49 @@
 import base64
 import io
 import os
-import struct
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, TiffImagePlugin, TiffTags
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from m4.errors import UsageError, first_line, is_passing
+from m4.processing.metadata import ODDITIES, orientation, without_metadata
 
-ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor
+
+@dataclass(frozen=True)
+class Page:
+    """Of a TIFF file, from 0."""
+
+    file: Path | bytes
+    number: int
+
+
+T = TypeVar("T")
+ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor | Page
 MAX_PIXELS = 100_000_000
 THUMBNAIL = 128
 # Pillow's other readers include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_MAY_SAY_WHICH_WAY_IS_UP = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif")
 
 
 def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS, enough: int | None = None) -> Image.Image:
@@ -27,39 +53,100 @@ def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS, enough: int | N
 
     A JPEG file may come out smaller, but with edges of at least `enough` pixels.
     """
-    with _opened(source, max_pixels) as image:
+
+    def load(image: Image.Image) -> Image.Image:
         if enough and image is not source:
             image.draft(None, (enough, enough))
         return _upright_rgb(image)
 
+    return _read(source, max_pixels, load)
+
 
 def image_size(source: ImageInput, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
     """The size that `load_image` would give."""
-    with _opened(source, max_pixels) as image:
+
+    def size(image: Image.Image) -> tuple[int, int]:
+        if image.format == "PNG" and "exif" not in image.info:
+            # Its EXIF may follow its pixels.
+            image.load()
         # Pillow turns a TIFF by itself.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if turned else image.size
+        return image.size[::-1] if image.format != "TIFF" and orientation(image) >= 5 else image.size
+
+    return _read(source, max_pixels, size)
+
+
+def pages_of(file: Path | bytes, most: int) -> list[Page]:
+    """Those of a TIFF, without its thumbnails and masks. Any other file has none."""
+    if isinstance(file, bytes) and not file.startswith(_TIFF_STARTS):
+        return []
+
+    def pages(image: Image.Image) -> list[Page]:
+        found = []
+        with suppress(EOFError):
+            for number in count() if isinstance(image, TiffImagePlugin.TiffImageFile) else ():
+                image.seek(number)
+                if number >= most:
+                    raise UsageError(f"It has more pages than max_pictures={most}.")
+                if image.getexif().get(ExifTags.Base.NewSubfileType) not in (1, 3, 4, 5, 6, 7):
+                    found.append(Page(file, number))
+        return found
+
+    return _read(file, sys.maxsize, pages)
+
+
+def _read(source: ImageInput, max_pixels: int, use: Callable[[Image.Image], T]) -> T:
+    """Pillow refuses many a file for its metadata alone, so one that fails is tried again without."""
+    file, page = (source.file, source.number) if isinstance(source, Page) else (source, 0)
+    if isinstance(file, np.ndarray | Tensor):
+        file = to_pil_image(file)
+    if not isinstance(file, Image.Image | str | os.PathLike | bytes):
+        raise UsageError(f"A picture must be a PIL image, a path, bytes or an array, not {type(file).__name__}.")
+    name = "the picture" if isinstance(file, bytes | Image.Image) else os.fspath(file)
+    if name.startswith(("http://", "https://")):
+        raise UsageError("The image is a URL, and URLs are not fetched. Download it first.")
+    with _failures_named(name, max_pixels):
+        try:
+            with _opened(file, page, max_pixels) as image:
+                return use(image)
+        except (OSError, *ODDITIES) as error:
+            if isinstance(file, Image.Image) or isinstance(error, UsageError) or is_passing(error):
+                raise
+            if (bare := without_metadata(file if isinstance(file, bytes) else Path(file))) is None:
+                raise
+        with _opened(bare, page, max_pixels) as image:
+            return use(image)
 
 
 @contextmanager
-def _opened(source: ImageInput, max_pixels: int) -> Iterator[Image.Image]:
-    if isinstance(source, np.ndarray | Tensor):
-        source = to_pil_image(source)
-    if not isinstance(source, Image.Image | str | os.PathLike | bytes):
-        raise UsageError(f"A picture must be a PIL image, a path, bytes or an array, not {type(source).__name__}.")
-    name = "the picture" if isinstance(source, bytes | Image.Image) else os.fspath(source)
-    if name.startswith(("http://", "https://")):
-        raise UsageError(f"{name} is a URL, and URLs are not fetched. Download the picture first.")
+def _opened(source: Any, page: int, max_pixels: int) -> Iterator[Image.Image]:
+    with ExitStack() as stack:
+        image = source
+        if not isinstance(image, Image.Image):
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                file = io.BytesIO(image) if isinstance(image, bytes) else image
+                image = stack.enter_context(Image.open(file, formats=_FORMATS))
+            if page:
+                image.seek(page)
+            if image.format == "TIFF":
+                _leave_unread(image)
+        if image.width * image.height > max_pixels:
+            raise Image.DecompressionBombError
+        yield image
+
+
+def _leave_unread(tiff: Image.Image) -> None:
+    """Pillow reads a TIFF's camera data and XMP along with its pixels, and fails if those are odd."""
+    if not isinstance(tiff.info.get("xmp"), bytes):
+        tiff.info.pop("xmp", None)
+    exif = tiff.getexif()
+    for group in TiffTags.TAGS_V2_GROUPS.keys() & exif.keys():
+        del exif[group]
+
+
+@contextmanager
+def _failures_named(name: str, max_pixels: int) -> Iterator[None]:
     try:
-        with ExitStack() as stack:
-            image = source
-            if not isinstance(image, Image.Image):
-                with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                    file = io.BytesIO(image) if isinstance(image, bytes) else image
-                    image = stack.enter_context(Image.open(file, formats=_FORMATS))
-            if image.width * image.height > max_pixels:
-                raise Image.DecompressionBombError
-            yield image
+        yield
     except Image.DecompressionBombError:
         limit = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
         raise UsageError(f"Too many pixels in {name}: the limit (max_pixels) is {limit}.") from None
@@ -67,16 +154,18 @@ def _opened(source: ImageInput, max_pixels: int) -> Iterator[Image.Image]:
         raise UsageError(f"{name} does not exist.") from None
     except Image.UnidentifiedImageError:
         raise UsageError(f"Cannot decode {name}: its format is unknown.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
-        if is_passing(error):
+    except (OSError, *ODDITIES) as error:
+        if isinstance(error, UsageError) or is_passing(error):
             raise
         raise UsageError(f"Cannot decode {name}: {first_line(error)}") from error
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    if (turn := _UPRIGHT.get(orientation(image))) is not None:
+        image = image.transpose(turn)
+        # Or it would be turned again when it is next loaded.
+        image.info = {key: value for key, value in image.info.items() if key not in _MAY_SAY_WHICH_WAY_IS_UP}
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these to 255 instead of scaling them.
         values = np.asarray(image, dtype=np.float32)
