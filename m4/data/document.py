@@ -1,7 +1,7 @@
 """The one form that all data takes after it is read."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,11 @@ from PIL import Image
 
 from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings
-from m4.processing.images import MAX_PIXELS, image_size, load_image
-from m4.processing.video import MAX_SECONDS, Clip, read_frames, sample_clip
+from m4.processing.images import MAX_PIXELS, Page, image_size, load_image, pages_of
+from m4.processing.video import MAX_SECONDS, WHOLE, Clip, Span, each_frame, sample_clip
+
+MAX_PAGES = 1000
+_ONE_PAGE = (".jpg", ".jpeg", ".png", ".webp")
 
 
 class BadRecord(UsageError):
@@ -43,7 +46,7 @@ def named(name: str, read: Callable[[], bytes]) -> Callable[[], bytes]:
 class Picture:
     """A picture that is not decoded until it is needed. A callable fetches or makes it."""
 
-    source: Path | bytes | Image.Image | Callable[[], bytes | Image.Image]
+    source: Path | bytes | Image.Image | Page | Callable[[], bytes | Image.Image]
 
     def load(self, max_pixels: int = MAX_PIXELS) -> Image.Image:
         return load_image(self.content(), max_pixels)
@@ -52,8 +55,16 @@ class Picture:
         """Width and height, upright, from the header alone."""
         return image_size(self.content(), max_pixels)
 
-    def content(self) -> Path | bytes | Image.Image:
+    def content(self) -> Path | bytes | Image.Image | Page:
         return self.source() if callable(self.source) else self.source
+
+    def pages(self, most: int = MAX_PAGES) -> list["Picture"]:
+        """Every page of a TIFF. Any other image is its own only page."""
+        file = self.source() if isinstance(self.source, _MayHavePages) else self.source
+        if not isinstance(file, Path | bytes) or (isinstance(file, Path) and file.suffix.lower() in _ONE_PAGE):
+            return [self]
+        pages = pages_of(file, most)
+        return [Picture(page) for page in pages] if any(page.number for page in pages) else [self]
 
     def stills(self, max_pixels: int = MAX_PIXELS, max_seconds: float = MAX_SECONDS) -> list[Image.Image]:
         """The picture, or a few of a video's frames."""
@@ -69,6 +80,7 @@ class Video(Picture):
     clip: Clip | None = None
     # What training does to each of them.
     change: Callable[[Image.Image], Image.Image] | None = None
+    span: Span = WHOLE
 
     def load(self, max_pixels: int = MAX_PIXELS) -> Image.Image:
         raise BadRecord("It has a video where only a picture can be used.")
@@ -76,20 +88,29 @@ class Video(Picture):
     def content(self) -> Any:
         return super().content()
 
+    def pages(self, most: int = MAX_PAGES) -> list[Picture]:
+        return [self]
+
     def sampled(self, settings: ImageSettings, max_pixels: int, max_seconds: float) -> "Video":
-        clip = sample_clip(self.content(), settings, max_pixels, max_seconds)
+        clip = sample_clip(self.content(), settings, max_pixels, max_seconds, self.span)
         if self.change:
             (first,) = replace(self, clip=replace(clip, times=clip.times[:1])).frames(max_pixels)
             clip = replace(clip, size=first.size)
         return replace(self, clip=clip)
 
     def frames(self, max_pixels: int) -> list[Image.Image]:
+        return list(self.each_frame(max_pixels))
+
+    def each_frame(self, max_pixels: int) -> Iterator[Image.Image]:
+        """Decoded as they are asked for."""
         assert self.clip
-        frames = read_frames(self.content(), self.clip, max_pixels)
-        return list(map(self.change, frames)) if self.change else frames
+        frames = each_frame(self.content(), self.clip, max_pixels)
+        return map(self.change, frames) if self.change else frames
 
     def stills(self, max_pixels: int = MAX_PIXELS, max_seconds: float = MAX_SECONDS) -> list[Image.Image]:
-        return self.sampled(ImageSettings(size=1, max_frames=8), max_pixels, max_seconds).frames(max_pixels)
+        """Large frames after the first are reduced."""
+        frames = self.sampled(ImageSettings(size=1, max_frames=8), max_pixels, max_seconds).each_frame(max_pixels)
+        return [next(frames), *(frame.reduce(1 + max(frame.size) // 1024) for frame in frames)]
 
 
 @dataclass(frozen=True)
@@ -113,10 +134,12 @@ class Document:
     parts: tuple[Part, ...]
     # Where several texts are right for the last part (a picture's captions, a question's answers), all of them.
     answers: tuple[str, ...] = ()
-    # The options of a multiple-choice question.
+    # The answers that a multiple-choice question allows, in the form of `answers`: usually its options' letters.
     choices: tuple[str, ...] = ()
     # Samples that are trained on apart, but share this document's pictures. `parts` are then the first one's.
     samples: tuple["Document", ...] = ()
+    # What each of `choices` stands for.
+    options: tuple[str, ...] = ()
 
     @property
     def pictures(self) -> list[Picture]:
