@@ -1,18 +1,15 @@
 """Finding the wanted split and subset: in a README, in the names of folders and files, or in a column."""
 
-import io
 import re
-import struct
 from collections import defaultdict
 from fnmatch import fnmatchcase
-from itertools import accumulate, pairwise
-from typing import IO
 
 import numpy as np
 import yaml
 
+from m4 import safe_yaml
 from m4.data.places import Place
-from m4.data.readers.table import SPLITS, Options, Record, Table, is_split
+from m4.data.readers.table import SPLITS, Options, is_split
 from m4.errors import UsageError
 
 _NAMES = "|".join(name for names in SPLITS.values() for name in names if name != "restval") + "|eval"
@@ -30,7 +27,8 @@ def declared_files(folder: Place, names: list[str], options: Options) -> list[st
     text = (folder / "README.md").read().decode(errors="replace") if "README.md" in names else ""
     header = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
     try:
-        configs = {each["config_name"]: each for each in yaml.safe_load(header[1])["configs"]} if header else {}
+        listed = safe_yaml.load(header[1], str(folder / "README.md"))["configs"] if header else []
+        configs = {each["config_name"]: each for each in listed}
     except (yaml.YAMLError, KeyError, TypeError):
         configs = {}
     if not configs:
@@ -104,50 +102,3 @@ def as_the_first_release_chose(folder: Place, names: list[str], options: Options
     if len(by_split) < 2:
         return names
     return sorted(shared + [name for split in options.choose_splits(folder, by_split) for name in by_split[split]])
-
-
-def split_column(table: Table) -> str | None:
-    """The field in which a table's rows say which split they belong to."""
-    known = [name for names in SPLITS.values() for name in names]
-    found = (
-        name
-        for record in table.head()
-        for name, value in record.items()
-        if name.strip().lower() == "split" and str(value).strip().lower() in known
-    )
-    return next(found, None)
-
-
-class SplitRows(Table):
-    """The rows of a table whose column names one of these splits."""
-
-    def __init__(self, table: Table, column: str, splits: list[str]) -> None:
-        self._table, self.place, self.content = table, table.place, table.content
-
-        def write(out: IO[bytes]) -> None:
-            values = enumerate(table.column(column))
-            out.writelines(
-                struct.pack("q", row)
-                for row, value in values
-                if any(is_split(str(value).strip(), each) for each in splits)
-            )
-
-        if table.content:
-            rows = table.content.derived(f"rows {column} {splits}", write).read()
-        else:
-            write(made := io.BytesIO())
-            rows = made.getvalue()
-        self._rows = np.frombuffer(rows, np.int64)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def record(self, index: int) -> Record:
-        return self._table.record(int(self._rows[index]))
-
-    def origin(self, index: int) -> str:
-        return self._table.origin(int(self._rows[index]))
-
-    def blocks(self) -> list[int]:
-        edges = np.searchsorted(self._rows, [0, *accumulate(self._table.blocks())]).tolist()
-        return [end - start for start, end in pairwise(edges)]
