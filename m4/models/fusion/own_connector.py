@@ -65,7 +65,7 @@ def connected(connector: nn.Module, features: Tensor, grid: tuple[int, int] | No
     """Run any connector. `grid` is that of pictures at their own shape, of which it gets the patches alone."""
     if grid is None:
         return connector(features)
-    return connector(features[:, -grid[0] * grid[1] :], **{"grid": grid} if _names_grid(connector.forward) else {})
+    return connector(features[:, -grid[0] * grid[1] :], **{"grid": grid} if _takes_grid(connector) else {})
 
 
 def checked_tokens(output: Any, pictures: int, width: int, who: str) -> int:
@@ -97,6 +97,14 @@ def _on_grid(grid: tuple[int, int], connector: nn.Module, args: tuple[Any, ...],
     """One that asks for the grid gets its patches alone, without class and register tokens."""
     told = {"grid": grid} if _names_grid(connector.forward) and len(args) == 1 else {}
     return (args[0][:, -grid[0] * grid[1] :], *args[1:]), told | kwargs
+
+
+def _takes_grid(module: nn.Module) -> bool:
+    """By name, or as a wrapper does that passes its keywords on, such as peft's."""
+    if _names_grid(module.forward):
+        return True
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(module.forward).parameters.values())
+    return passes_on and any(map(_takes_grid, module.children()))
 
 
 def _names_grid(function: Any) -> bool:
