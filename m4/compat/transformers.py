@@ -5,15 +5,17 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, configuration_utils
 from transformers.conversion_mapping import get_model_conversion_mapping as get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter as WeightConverter
 from transformers.core_model_loading import WeightRenaming as WeightRenaming
 from transformers.core_model_loading import dot_natural_key as dot_natural_key
 from transformers.core_model_loading import rename_source_key as rename_source_key
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights as no_init_weights
 from transformers.integrations import deepspeed as hf_deepspeed
 from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa_attention_forward
@@ -102,6 +104,16 @@ def tie_also(model: PreTrainedModel, ties: dict[str, str]) -> None:
     model._tied_weights_keys = model._tied_weights_keys | ties
     model.all_tied_weights_keys |= ties
     model.tie_weights()
+
+
+def reverted(outline: SimpleNamespace, converter: WeightConverter, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo one conversion, as `save_pretrained` undoes those that loading made."""
+    return revert_weight_conversion(SimpleNamespace(**vars(outline), _weight_conversions=[converter]), tensors)
+
+
+def save_as_published(model: PreTrainedModel) -> None:
+    """Have `save_pretrained` write the keys that the family's published models have, whatever it was loaded from."""
+    model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
 
 
 def is_ignored_on_load(model: PreTrainedModel, name: str) -> bool:

@@ -21,8 +21,9 @@ from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.language.building import decouple_tables
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
 from m4.models.loading import arguments, initialization, rehearsal
+from m4.models.loading.generation_config import PublishedGenerationConfig
 from m4.models.loading.own_code import class_for, name_architecture
-from m4.models.loading.pretrained_language import load_language_model
+from m4.models.loading.pretrained_language import load_language_model, tie_as_stored
 from m4.models.loading.resolve import forget_backbones
 from m4.models.loading.saved import adopt_generation_config, fill, load_whole
 from m4.models.loading.skeleton import skeleton
@@ -120,7 +121,9 @@ class VLOOMPreTrainedModelBase(Model):
             fill(model, imported_weights(saved, foreign) if foreign else WeightFiles.at(saved))
         else:
             model, report = load_whole(super().from_pretrained, saved, config, kwargs)
-            if not model.can_generate():
+            if model.can_generate():
+                model.generation_config = PublishedGenerationConfig.from_dict(model.generation_config.to_dict())
+            else:
                 adopt_generation_config(model, saved)
         # So that VLOOMProcessor.for_model reads the same revision. A token is not kept.
         model.hub_options = {key: value for key, value in hub.items() if key not in ("token", "proxies")}
@@ -260,7 +263,8 @@ class VLOOMPreTrainedModelBase(Model):
         seed = initialization.draw_seed()
         name = getattr(config, "language_model_name", None) or name
         source = located(name, getattr(config, "language_model_params", {}), hub)[0] if name else None
-        files = source and WeightFiles.at(source)
+        if files := source and WeightFiles.at(source):
+            tie_as_stored(config, files)
         with initialization.seeded(seed, "vision_model"):
             encoder = vision.build_encoder(config.vision_config, config.dtype)
             model = skeleton(cls, config, encoder)

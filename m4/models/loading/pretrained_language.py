@@ -1,22 +1,23 @@
 """Loading a pretrained language model into a composed one, whose vocabulary is another size."""
 
-import logging
-import re
-
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from m4.compat.transformers import is_ignored_on_load
 from m4.distributed import zero
-from m4.errors import UsageError, some_of
+from m4.errors import UsageError
+from m4.models.config import VLOOMConfig
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
 from m4.models.language.vocabulary import extended, mean_row
-from m4.models.loading.weights import WeightFiles, load_weights
+from m4.models.loading.tying import untie_if_stored_apart
+from m4.models.loading.weights import WeightFiles, load_weights, warn_of_unused
 
-logger = logging.getLogger(__name__)
+_WITHIN = ("language_model",)
 
-# Older files hold these, which models now compute.
-_OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|causal_mask)$")
+
+def tie_as_stored(config: PreTrainedConfig, files: WeightFiles) -> None:
+    """Unless the user has said whether to tie the head."""
+    if isinstance(config, VLOOMConfig) and "tie_word_embeddings" not in config.language_model_params:
+        untie_if_stored_apart(AutoModelForCausalLM, config.text_config, files, _WITHIN)
 
 
 def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:
@@ -42,9 +43,8 @@ def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:
 
     new = frozenset(name for name in weights if target is model or ".additional_" in name)
     unused: list[str] = []
-    loaded = load_weights(target, files, within=("language_model",), optional=new, adapt=resized, unused=unused)
-    if unused := [name for name in unused if not _OLD_BUFFER.search(name) and not is_ignored_on_load(target, name)]:
-        logger.warning("These weights of %s are not used: %s.", files.origin, some_of(unused))
+    loaded = load_weights(target, files, within=_WITHIN, optional=new, adapt=resized, unused=unused)
+    warn_of_unused(target, files, unused)
     if not loaded:
         raise UsageError(f"{type(model).__name__} has no language_model, nor weights named as in {files.origin!r}.")
     return filled | {id(weights[name]) for name in loaded}

@@ -13,6 +13,7 @@ from m4.errors import UsageError, some_of
 from m4.models import vision
 from m4.models.config import VLOOMConfig
 from m4.models.language.building import build_language_model
+from m4.models.loading.generation_config import read_generation_config
 from m4.models.loading.initialization import draw_seed
 from m4.models.loading.rehearsal import initialize_named
 from m4.models.loading.sources import Source
@@ -68,8 +69,8 @@ def adopt_generation_config(model: Any, source: Source | None) -> None:
         if not isinstance(model.config, VLOOMConfig):
             return
         model.generation_config = GenerationConfig.from_model_config(model.config.text_config)
-    if source and (saved := source.json("generation_config.json")):
-        model.generation_config = GenerationConfig.from_dict(saved | {"_from_model_config": False})
+    if source and (saved := read_generation_config(source)):
+        model.generation_config = saved
     stop_also_at(model.generation_config, getattr(model.config, "eos_token_id", None))
 
 

@@ -1,9 +1,10 @@
 """Reading safetensors files into a model one tensor at a time, so that no rank holds a sharded model whole."""
 
+import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -13,20 +14,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from m4.compat.transformers import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    get_model_conversion_mapping,
-    rename_source_key,
-)
+from m4.compat.transformers import dot_natural_key, is_ignored_on_load
 from m4.distributed import zero
 from m4.errors import UsageError, some_of
+from m4.models.loading.conversion import Conversion
 from m4.models.loading.sources import Source
+
+logger = logging.getLogger(__name__)
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLED_FILE = "pytorch_model.bin"
+# Older files hold these, which models now compute.
+_OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|causal_mask)$")
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,21 @@ class WeightFiles:
     file_of: Mapping[str, Path]
     # For weights that are stored under other names, or in parts.
     reader: Callable[[str], Tensor] | None = None
+    # Whether they are for `from_pretrained`. A checkpoint's are as the model has them.
+    is_published: bool = False
 
     @classmethod
     def at(cls, source: Source) -> "WeightFiles":
         """The weights of a saved model."""
         for single, read in ((SINGLE_FILE, cls.of), (PICKLED_FILE, cls.of_pickles)):
             if path := source.file(single):
-                return read(source.name, [path])
+                return replace(read(source.name, [path]), is_published=True)
             if index := source.json(f"{single}.index.json"):
                 names = sorted(set(index["weight_map"].values()))
                 folder = Path(source.folder(*names))
                 if absent := [name for name in names if not (folder / name).is_file()]:
                     raise UsageError(f"{source.name!r} lacks {some_of(absent)}.")
-                return read(source.name, [folder / name for name in names])
+                return replace(read(source.name, [folder / name for name in names]), is_published=True)
         raise UsageError(f"{source.name!r} has neither {SINGLE_FILE} nor {PICKLED_FILE}.")
 
     @classmethod
@@ -128,30 +130,19 @@ def converted(
     within: tuple[str, ...] = (),
     unused: list[str] | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The files' tensors as the model names and shapes them: transformers renames some and fuses others."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    converter_for = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    fused: dict[str, WeightConverter] = {}
-    for key, local in _local_keys(files, within):
-        name, pattern = local, None
-        if local not in targets:
-            name, pattern = rename_source_key(local, renamings, converters, model.base_model_prefix, targets)
-        if name not in targets:
+    """Those of the files' tensors that are `targets`, as the model names and shapes them."""
+    conversion = Conversion(model, targets)
+    for group in conversion.groups(_local_keys(files, within), is_published=files.is_published):
+        if group.name not in conversion.tensors:
             if unused is not None:
-                unused.append(name)
-            continue
-        if pattern is None:
-            yield name, files.read(key)
-        else:
-            if name not in fused:
-                fused[name] = deepcopy(converter_for[pattern])
-            fused[name].add_tensor(name, local, pattern, partial(files.read, key))
-    while fused:
-        name, converter = fused.popitem()
-        for result, value in converter.convert(name, model=model, config=model.config).items():
-            yield result, value[0] if isinstance(value, list) else value
+                unused.append(group.name)
+        elif group.name in targets or group.makes_several:
+            yield from ((name, value) for name, value in conversion.apply(group, files.read).items() if name in targets)
+
+
+def warn_of_unused(model: Any, files: WeightFiles, unused: list[str]) -> None:
+    if names := [name for name in unused if not _OLD_BUFFER.search(name) and not is_ignored_on_load(model, name)]:
+        logger.warning("These weights of %s are not used: %s.", files.origin, some_of(names))
 
 
 def _local_keys(files: WeightFiles, within: tuple[str, ...]) -> list[tuple[str, str]]:

@@ -4,13 +4,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, GenerationConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedConfig
 
 from m4.compat.transformers import keep_soft_caps, local_torch_dtype, no_init_weights
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.idefics.reading import foreign_format
+from m4.models.loading.generation_config import read_generation_config
 from m4.models.loading.sources import Source, switch_off_dropout
+from m4.models.loading.tying import meta_model, untie_if_stored_apart
+from m4.models.loading.weights import WeightFiles, load_weights, warn_of_unused
 from m4.models.parts import encoder_of, language_model_of
 
 SUPPORTED = (
@@ -29,10 +32,34 @@ def unsupported(name: str, reason: str) -> UsageError:
     return UsageError(f"{name} cannot be used: {reason}. {SUPPORTED}")
 
 
+def load_stock(
+    source: Source,
+    dtype: torch.dtype | None,
+    weights: WeightFiles | None = None,
+    *,
+    dropout: bool = True,
+    attention: str | None = None,
+) -> Any:
+    """What `from_pretrained` gives, read a tensor at a time. The `weights` are the source's own by default."""
+    config = _stock_config(source, dropout)
+    files, unused = weights or WeightFiles.at(source), list[str]()
+    if files.is_published:
+        untie_if_stored_apart(AutoModelForImageTextToText, config, files)
+    model = _skeleton(source, config, dtype, attention)
+    load_weights(model, files, unused=unused)
+    if files.is_published:
+        warn_of_unused(model, files, unused)
+    return model
+
+
 def stock_skeleton(
     source: Source, dtype: torch.dtype | None, *, dropout: bool = True, attention: str | None = None
 ) -> Any:
     """With whatever its memory held for weights."""
+    return _skeleton(source, _stock_config(source, dropout), dtype, attention)
+
+
+def _stock_config(source: Source, dropout: bool) -> PreTrainedConfig:
     try:
         config = source.config()
     except UsageError as error:
@@ -44,10 +71,13 @@ def stock_skeleton(
         raise UsageError(f"{source.name!r} is quantised. Name its full-precision weights, and set model.quantize.")
     for part in () if dropout else (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         switch_off_dropout(part, keep={})
+    return config
+
+
+def _skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | None, attention: str | None) -> Any:
     dtype = dtype or config.dtype or torch.float32
     # A class that is imported inside zero.Init loses its decorators when that ends.
-    with zero.unsharded(), torch.device("meta"):
-        AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
+    meta_model(AutoModelForImageTextToText, config)
     options = {"attn_implementation": {"text_config": attention}} if attention else {}
     with torch.random.fork_rng(devices=[]), local_torch_dtype(dtype), no_init_weights(), zero.sharded_if_enabled():
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
@@ -63,6 +93,5 @@ def stock_skeleton(
     zero.declare_children(model)
     keep_soft_caps(language_model_of(model).config)
     model.tie_weights()
-    if saved := source.json("generation_config.json"):
-        model.generation_config = GenerationConfig.from_dict(saved | {"_from_model_config": False})
+    model.generation_config = read_generation_config(source) or model.generation_config
     return model.eval()

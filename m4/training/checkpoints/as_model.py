@@ -9,10 +9,11 @@ from m4.errors import UsageError
 from m4.hub.models import is_hub_id
 from m4.hub.snapshot import resolved_once
 from m4.models.idefics.reading import foreign_format, imported_weights
+from m4.models.loading.arguments import parse_dtype
 from m4.models.loading.saved import fill
 from m4.models.loading.sources import Source, take_hub_options
-from m4.models.loading.weights import WeightFiles, load_weights
-from m4.models.stock.loading import holds_a_stock_model, stock_skeleton
+from m4.models.loading.weights import WeightFiles
+from m4.models.stock.loading import holds_a_stock_model, load_stock
 from m4.models.vloom import VLOOMForCausalLM
 from m4.ownership import MANIFEST
 from m4.processing.processor import VLOOMProcessor
@@ -101,6 +102,6 @@ def _stock_for_inference(
         return None
     if others := options.keys() - hub.keys() - {"dtype"}:
         raise UsageError(f"{min(others)} is not for a stock model here. Load that with transformers' from_pretrained.")
-    model, checkpoint = stock_skeleton(saved, options.get("dtype", dtype)), find_checkpoint(source, **hub)
-    load_weights(model, checkpoint.weights() if checkpoint else WeightFiles.at(saved))
+    checkpoint = find_checkpoint(source, **hub)
+    model = load_stock(saved, parse_dtype(options.get("dtype", dtype)), checkpoint.weights() if checkpoint else None)
     return model, load_stock_processor(saved)

@@ -11,7 +11,7 @@ from m4.models.language.decoupled import decouple
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import parts_of
-from m4.models.stock.loading import holds_a_stock_model, stock_skeleton
+from m4.models.stock.loading import holds_a_stock_model, load_stock, stock_skeleton
 from m4.processing.stock import StockProcessor, load_stock_processor
 from m4.training.checkpoints.as_model import description_of, find_checkpoint
 from m4.training.checkpoints.checkpoint import Checkpoint
@@ -45,8 +45,23 @@ def stock_encoder(run: RunSettings, source: Source) -> StockEncoder:
     return StockEncoder(StockProcessor(own, sampling), run.data)
 
 
+def frozen_model(run: RunSettings, source: Source, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Any:
+    """With its weights, and with the parts frozen that the run names."""
+    options = _options(run)
+    weights: WeightFiles | None
+    if checkpoint:
+        weights = checkpoint.weights(merge_adapters=False)
+    else:
+        weights = earlier.weights() if (earlier := find_checkpoint(str(run.model.pretrained))) else None
+    return _frozen(load_stock(source, dtype, weights, **options), run)
+
+
 def frozen_skeleton(run: RunSettings, source: Source, dtype: torch.dtype) -> Any:
-    """Without weights, and with the parts frozen that the run names."""
+    """The same without weights."""
+    return _frozen(stock_skeleton(source, dtype, **_options(run)), run)
+
+
+def _options(run: RunSettings) -> dict[str, Any]:
     settings = run.model
     for name, value in settings.chosen().items():
         if not name.startswith(_SETTINGS) and value != type(settings).model_fields[name].default:
@@ -54,7 +69,11 @@ def frozen_skeleton(run: RunSettings, source: Source, dtype: torch.dtype) -> Any
                 f"model.{name} is for composed models. Of a stock one, only freezing, LoRA, quantisation, the chat "
                 "template, processor_params and the sampling of videos can change."
             )
-    model = stock_skeleton(source, dtype, dropout=settings.backbone_dropout, attention=run.train.attn_implementation)
+    return {"dropout": settings.backbone_dropout, "attention": run.train.attn_implementation}
+
+
+def _frozen(model: Any, run: RunSettings) -> Any:
+    settings = run.model
     # With no rows added, this only lets the head take the loss a chunk at a time.
     decouple(model.get_output_embeddings(), 0)
     frozen = {"language": settings.freeze_text_layers, "vision": settings.freeze_vision_layers}
