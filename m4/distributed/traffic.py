@@ -3,6 +3,7 @@
 Processor time would not tell them apart, since a thread that waits for a GPU spins.
 """
 
+import os
 import socket
 import struct
 import threading
@@ -85,4 +86,6 @@ def _sockets() -> Iterator[tuple[str, int]]:
 def _received_by(descriptor: int) -> int:
     """A process's counters leave out what comes through `recv`."""
     with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
-        return _RECEIVED.unpack(copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RECEIVED.size))[0]
+        (received,) = _RECEIVED.unpack(copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RECEIVED.size))
+        # The first rank serves torch's store, to which the others may connect at any time.
+        return 0 if str(copy.getsockname()[1]) == os.environ.get("MASTER_PORT") else received
