@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from m4 import ownership
+from m4.data.dataset import Dataset
 from m4.distributed import ranks
 from m4.errors import UsageError, suggestion
 from m4.training.callbacks import Callback
+from m4.training.callbacks.settings_record import changed_settings
+from m4.training.callbacks.yardstick import is_decided_by_any, yardstick_of
 from m4.training.checkpoints.checkpoint import Checkpoint, checkpoint_path, step_of
 from m4.training.checkpoints.exporting import export_checkpoint, exported_step
 from m4.training.config.settings import RunSettings
@@ -19,6 +22,8 @@ from m4.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 BEST = "best"
+_STATE = "Best.0"
+_LOWER_IS_BETTER = re.compile("loss|error|perplexity|(^|_)(objective|grad_norm|cer|wer|nll|ppl|mse|mae)($|_)")
 _STOCK_METRICS = ("loss", "objective", "grad_norm")
 
 
@@ -43,29 +48,58 @@ def check_best_is_ours(run: RunSettings) -> None:
         raise UsageError(f"train.keep_best would replace {best}, which this run did not write. Move it.")
 
 
+def best_so_far(run: RunSettings, validation: list[Dataset], checkpoint: Checkpoint | None) -> "Best | None":
+    """The callback as the checkpoint left it, if the run needs one. Every rank calls this."""
+    if not (run.train.keep_best or run.train.patience):
+        return None
+    best = Best(run, ranks.on_main(lambda: yardstick_of(run, validation)))
+    if checkpoint and (state := checkpoint.callbacks.get(_STATE)):
+        best.has_other_settings = ranks.on_main(lambda: is_decided_by_any(run, changed_settings(run, checkpoint)))
+        # Now, since patience decides whether the run is over.
+        best.load_state_dict(state)
+    return best
+
+
 class Best(Callback):
     """Every rank has one, and they all go by the first rank's metrics."""
 
-    def __init__(self, run: RunSettings) -> None:
-        self._settings, self._name = run.train, run.train.watched_metric
+    def __init__(self, run: RunSettings, yardstick: str = "") -> None:
+        self._settings, self._name, self._yardstick = run.train, run.train.watched_metric, yardstick
         told = (run.train.keep_best or "")[len(self._name) :]
-        self._lowest = told == ":min" if told else bool(re.search("loss|error|perplexity", self._name))
+        self._lowest = told == ":min" if told else bool(_LOWER_IS_BETTER.search(self._name))
         self.value: float | None = None
         self.step = self.waited = 0
+        # The step of a best value with which this launch's cannot be compared.
+        self._outdated_step = 0
+        # Whether a setting that decides the metric differs from the checkpoint's.
+        self.has_other_settings = False
 
     @property
     def is_out_of_patience(self) -> bool:
         return self.waited >= (self._settings.patience or math.inf)
 
     def state_dict(self) -> Any:
-        return {"metric": [self._name, self._lowest], "value": self.value, "step": self.step, "waited": self.waited}
+        found = {"value": self.value, "step": self.step, "waited": self.waited}
+        return {"metric": [self._name, self._lowest], "yardstick": self._yardstick, **found}
 
     def load_state_dict(self, state: Any) -> None:
-        if state["metric"] == [self._name, self._lowest]:
+        # An earlier release kept no yardstick, so there the settings have to tell.
+        is_comparable = state["yardstick"] == self._yardstick if "yardstick" in state else not self.has_other_settings
+        if state["metric"] == [self._name, self._lowest] and is_comparable:
             self.value, self.step, self.waited = state["value"], state["step"], state["waited"]
+        else:
+            self._outdated_step = state["step"]
 
     def on_start(self, run: Trainer) -> None:
         logger.info("The best model is the one with the %s %s.", "lowest" if self._lowest else "highest", self._name)
+        if self._outdated_step:
+            if run.is_last_step:
+                # No validation will come to put another in its place.
+                return
+            logger.warning(
+                "Step %d was the best by another metric or on other validation data, so the search starts anew.",
+                self._outdated_step,
+            )
         if self._settings.keep_best and ranks.on_main(lambda: self._make_way(run.folder)) and self.step:
             # The run went back to an earlier step, or was killed between a checkpoint and its export.
             if ranks.on_main(checkpoint_path(run.folder, self.step).exists):
@@ -122,7 +156,7 @@ class Best(Callback):
 
 def export_if_missing(run: RunSettings, last: Checkpoint) -> None:
     """For a run that has finished. Every rank calls this."""
-    folder, step = Path(run.train.output_dir), last.callbacks.get("Best.0", {}).get("step", 0)
+    folder, step = Path(run.train.output_dir), last.callbacks.get(_STATE, {}).get("step", 0)
     best = checkpoint_path(folder, step)
     if run.train.keep_best and ranks.on_main(lambda: best.exists() and not (folder / BEST).exists()):
         _export(best, folder)

@@ -131,7 +131,8 @@ class TrainSettings(Settings):
     """How many samples of each validation source it scores, at most."""
     keep_best: str | None = None
     """Keep in `best/` the model with the best value of this metric at a validation, as in `val_loss`. Lower is better
-    for a name with `loss`, `error` or `perplexity` in it, and else higher; add `:min` or `:max` to say so yourself."""
+    for a name with `loss`, `error`, `perplexity`, `objective`, `grad_norm`, `cer`, `wer`, `nll`, `ppl`, `mse` or `mae`
+    in it, and else higher; add `:min` or `:max` to say so yourself."""
     patience: PositiveInt | None = None
     """Finish after so many validations without a gain in `keep_best`, or without that in `val_loss`."""
     callbacks: list[CallbackSettings] = []

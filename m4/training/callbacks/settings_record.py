@@ -1,0 +1,68 @@
+"""The settings with which a checkpoint was trained, and how a later launch's differ from them."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from m4.errors import UsageError
+from m4.training.callbacks import Callback
+from m4.training.checkpoints.checkpoint import Checkpoint
+from m4.training.config.file import read_run
+from m4.training.config.settings import RunSettings
+
+logger = logging.getLogger(__name__)
+
+# A run may move, and a resume keeps its lengths and its model or is refused.
+_SECTIONS, _NOT_COMPARED = ("data", "train"), ("train.output_dir", "data.seq_len", "data.pack_len")
+
+
+class SettingsRecord(Callback):
+    """`config.yaml` would not do, since people edit it and then train from it."""
+
+    def __init__(self, run: RunSettings) -> None:
+        resolved = run.resolved()
+        self._sections = {name: resolved[name] for name in _SECTIONS}
+        del self._sections["train"]["output_dir"]
+
+    def state_dict(self) -> Any:
+        return self._sections
+
+
+def changed_settings(run: RunSettings, checkpoint: Checkpoint) -> dict[str, str]:
+    """A phrase for each, by its dotted key."""
+    now, recorded = run.resolved(), checkpoint.callbacks.get("SettingsRecord.0")
+    # An earlier release's checkpoint has no record. Parsing gives a setting that was added since its default.
+    stored = now | recorded if recorded else Path(run.train.output_dir) / "config.yaml"
+    try:
+        before = read_run(stored, ["train.output_dir=."]).resolved()
+    except UsageError:
+        return {}
+    return {
+        key: f"{key} was {json.dumps(old, ensure_ascii=False):.200} and is {json.dumps(new, ensure_ascii=False):.200}"
+        for name in _SECTIONS
+        for key, old, new in _differences(name, before[name], now[name])
+        if key not in _NOT_COMPARED
+    }
+
+
+def warn_of_unused_changes(run: RunSettings, last: Checkpoint) -> None:
+    """For a launch that has no step left to take."""
+    if changed := changed_settings(run, last):
+        logger.warning(
+            "No step is left to take, so these changes have no effect:\n  %s\nTo train with them, choose another "
+            "output_dir.",
+            "\n  ".join(changed.values()),
+        )
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(f"{key}.{name}", old.get(name), new.get(name))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(f"{key}.{index}", *pair)
+    elif old != new:
+        yield key, old, new
