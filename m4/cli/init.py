@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from m4 import files
 from m4.errors import UsageError
 from m4.training.config.recipes import DEFAULT, recipe_names, recipe_text
 
@@ -24,6 +25,6 @@ def init(
 
         print(f"{data} is read as {open_dataset(*load_source(data)).format}.", file=sys.stderr)
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(text, "utf-8")
+    files.write_text(file, text)
     print(file)
     print(f"To train: vloom train {shlex.quote(str(file))}", file=sys.stderr)
