@@ -1,18 +1,36 @@
-"""Documents with each other's pictures. A model that scores as well on those is not looking."""
+"""Documents with each other's images. A model that scores as well on those is not looking."""
 
 from itertools import cycle
 
 import numpy as np
 
-from m4.data.document import Document
+from m4.data.digests import image_digest
+from m4.data.document import Document, Picture
+from m4.distributed import ranks
+from m4.errors import UsageError
 
 
 def swap_pictures(documents: list[Document], seed: int = 0) -> list[Document] | None:
-    """None if fewer than two have pictures. No document keeps its own."""
+    """No document gets an image that it has, under whatever name. None if one has them all. Every rank calls this."""
     having = np.random.default_rng([seed, 1]).permutation([n for n, d in enumerate(documents) if d.pictures]).tolist()
-    if len(having) < 2:
-        return None
+    mine = having[ranks.rank() :: ranks.world_size()]
+    digests = ranks.interleaved(ranks.on_each(lambda: [list(map(_digest, documents[n].pictures)) for n in mine]))
     swapped = list(documents)
-    for taker, giver in zip(having, [*having[1:], having[0]], strict=True):
-        swapped[taker] = documents[taker].with_pictures(cycle(documents[giver].pictures))
-    return swapped
+    for place, taker in enumerate(having):
+        own = set(digests[place])
+        for giver in ((place + step) % len(having) for step in range(1, len(having))):
+            offered = zip(documents[having[giver]].pictures, digests[giver], strict=True)
+            if others := [image for image, digest in offered if digest not in own]:
+                swapped[taker] = documents[taker].with_pictures(cycle(others))
+                break
+        else:
+            return None
+    return swapped if having else None
+
+
+def _digest(image: Picture) -> str:
+    """An image that cannot be fetched this time is no reason to end a run."""
+    try:
+        return image_digest(image)
+    except UsageError:
+        return ""
