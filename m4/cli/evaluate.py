@@ -24,7 +24,9 @@ def evaluate(
     prompt: Annotated[str | None, typer.Option(help="Ask this, through the chat template.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score a seeded choice of this many samples.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="It changes no score.")] = 8,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: 40 for caption, 16 for vqa.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Default: 128 more than twice the longest right answer.")
+    ] = None,
     max_tiles: MaxTiles = None,
     seed: Annotated[int, typer.Option(min=0, help="For the samples, the shots and the intervals.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Write the predictions to this JSONL file.")] = None,

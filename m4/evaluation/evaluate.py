@@ -4,26 +4,30 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from m4.data.blind import swap_pictures
 from m4.data.dataset import Dataset, Skip
-from m4.data.encoding import DocumentEncoder
 from m4.data.lane import describe_skips
 from m4.data.settings import EncodingSettings, Limits
+from m4.data.spread import spread_records
 from m4.distributed import ranks
-from m4.errors import UsageError, first_line
+from m4.errors import Outage, UsageError, first_line
+from m4.evaluation.answering import Answering
 from m4.evaluation.predictor import Predictor
-from m4.evaluation.samples import Sample, read_samples
+from m4.evaluation.reading import Merging, Selection, read_samples
+from m4.evaluation.samples import Sample, with_examples
 from m4.evaluation.shots import Shots
 from m4.evaluation.stock import predictor_for
 from m4.evaluation.tasks import TASKS, Generate, Prediction, Task
+from m4.models.language.context import context_length
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
 logger = logging.getLogger(__name__)
+
+_MERGING: dict[str, Merging] = {"caption": "content", "perplexity": "none"}
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,13 @@ class Evaluation:
     ) -> tuple[dict[str, Any], list[Prediction]]:
         """The scores and each sample's prediction. Every rank calls this."""
         predictor = predictor_for(model, processor, self._settings(model))
-        everything, samples, skips = self._read(data, self.limit, predictor.encoder)
-        pool = self._read(support or data, self.support_limit, predictor.encoder)[1] if self.shots else []
+        selection = self._read(data, predictor)
+        samples, skips = selection.samples, selection.skips
+        pool = self._read(support or data, predictor, are_examples=True).samples if self.shots else []
         if any(example.document.is_chat != samples[0].document.is_chat for example in pool):
             raise UsageError("The data and the support set must both be chats or questions, or neither.")
-        _warn_of_another_form(getattr(model.config, "prompt_form", None), samples)
-        task = TASKS[self.task](everything, self.max_new_tokens)
+        _warn_of_another_form(form := getattr(model.config, "prompt_form", None), samples)
+        task = self._task(selection, predictor, has_learned_end=form is not None)
         shots = Shots(pool, self.shots, self.by_similarity, predictor, self.seed)
 
         predictions = self._predict(task, predictor, shots, samples, samples)
@@ -63,57 +68,95 @@ class Evaluation:
             blind = self._predict(task, predictor, shots, samples, others)
             report |= self._scores(task, samples, blind, "blind_")
         rows = [
-            {"origin": sample.origin, "answers": sample.answers, **own, **{f"blind_{k}": v for k, v in twin.items()}}
+            {"origin": sample.origin, "answers": sample.answers_in_words}
+            | own
+            | {f"blind_{k}": v for k, v in twin.items()}
             for sample, own, twin in zip(samples, predictions, blind, strict=True)
         ]
-        return report | {"skipped": len(skips), "problems": [skip.as_json() for skip in skips]}, rows
+        cut = self._count_cuts(predictions, predictor)
+        return report | {"cut": cut, "skipped": len(skips), "problems": [skip.as_json() for skip in skips]}, rows
 
     def scorer(self, predictor: Predictor, data: Dataset) -> Callable[[], dict[str, float]]:
         """For a model that goes on changing. The samples are read once, and there are no shots and no blind scores."""
         predictor = predictor.with_settings(self._settings(predictor.model))
-        everything, samples, _ = self._read(data, self.limit, predictor.encoder)
-        task, shots = TASKS[self.task](everything, self.max_new_tokens), Shots([], 0, False, predictor, self.seed)
+        selection, shots = self._read(data, predictor), Shots([], 0, False, predictor, self.seed)
+        samples, task = selection.samples, self._task(selection, predictor, has_learned_end=True)
         if isinstance(task, Generate):
             # A missing extra shows now.
             task.score(samples[:1], [{"prediction": ""}])
 
         def score() -> dict[str, float]:
-            metrics = task.score(samples, self._predict(task, predictor, shots, samples, samples))
-            return {name: metric.value for name, metric in metrics.items()}
+            predictions = self._predict(task, predictor, shots, samples, samples)
+            self._count_cuts(predictions, predictor)
+            return {name: metric.value for name, metric in task.score(samples, predictions).items()}
 
         return score
 
     def _settings(self, model: Any) -> EncodingSettings:
-        positions = getattr(model.config.text_config, "max_position_embeddings", None) or 2048
         limits = self.limits.model_dump(include=set(Limits.model_fields))
-        return EncodingSettings(**limits, seq_len=positions, fast_jpeg=False)
+        return EncodingSettings(**limits, seq_len=context_length(model.config), fast_jpeg=False)
 
-    def _read(
-        self, data: Dataset, limit: int | None, encoder: DocumentEncoder
-    ) -> tuple[list[Sample], list[Sample], list[Skip]]:
-        """What was read, the usable samples chosen from it, and the bad records."""
+    def _task(self, selection: Selection, predictor: Predictor, *, has_learned_end: bool) -> Task:
+        answering = partial(
+            Answering.fitted_to, selection.samples, predictor, self.max_new_tokens, has_learned_end=has_learned_end
+        )
+        return TASKS[self.task](selection.classes, answering)
+
+    def _read(self, data: Dataset, predictor: Predictor, *, are_examples: bool = False) -> Selection:
+        """The usable ones among the chosen samples."""
+        encoder = predictor.encoder
 
         def problem(sample: Sample) -> Skip | None:
             try:
                 for picture in sample.document.pictures:
-                    picture.stills(encoder.settings.max_pixels, encoder.settings.max_video_seconds)
-                encoder.pieces(sample.document)
+                    picture.stills(self.limits.max_pixels, self.limits.max_video_seconds)
+                if self.task == "perplexity":
+                    encoder.pieces(with_examples([], sample, sample.answers[0]) if self.shots else sample.document)
+                elif (length := len(encoder.whole(sample.document))) > encoder.settings.longest_row:
+                    raise UsageError(f"It has {length} tokens, more than the model's {predictor.context} positions.")
+            except Outage:
+                raise
             except UsageError as error:
                 return Skip(sample.origin, first_line(error))
             return None
 
-        everything, skips = read_samples(data, encoder.settings, limit, self.seed)
-        numbers = np.sort(np.random.default_rng(self.seed).permutation(len(everything))[:limit])
-        chosen = [everything[n] if self.prompt is None else everything[n].asked(self.prompt) for n in numbers]
+        def read() -> Selection:
+            if not are_examples:
+                return read_samples(data, self.limits, self.limit, self.seed, _MERGING.get(self.task, "file"))
+            # A support set may be a whole training set. Some of these records are bad, and some share an image.
+            records = spread_records(data, 10 * self.support_limit, self.seed)
+            return read_samples(data, self.limits, self.support_limit, self.seed, "file", records)
+
+        found = ranks.together(read)
+        chosen = [sample if self.prompt is None else sample.asked(self.prompt) for sample in found.samples]
         with ThreadPoolExecutor() as threads:
-            mine = list(threads.map(problem, chosen[ranks.rank() :: ranks.world_size()]))
-        problems = ranks.interleaved(ranks.gather(mine))
-        skips += filter(None, problems)
+            mine = chosen[ranks.rank() :: ranks.world_size()]
+            problems = ranks.interleaved(ranks.on_each(lambda: list(threads.map(problem, mine))))
+        skips = [*found.skips, *filter(None, problems)]
         if all(problems):
             raise UsageError(f"The data has no usable sample.{describe_skips(skips)}")
         if skips:
             logger.warning("%d records are skipped:%s", len(skips), describe_skips(skips))
-        return everything, [sample for sample, bad in zip(chosen, problems, strict=True) if not bad], skips
+        return Selection(
+            [sample for sample, bad in zip(chosen, problems, strict=True) if not bad], found.classes, skips
+        )
+
+    def _count_cuts(self, predictions: list[Prediction], predictor: Predictor) -> int:
+        count = sum("cut" in prediction for prediction in predictions)
+        if count and self.task == "perplexity":
+            logger.warning(
+                "%d samples are longer than the model's %d positions. A text is scored in pieces, and a chat up to "
+                "the last answer that fits.",
+                count,
+                predictor.context,
+            )
+        elif count:
+            logger.warning(
+                "%d of %d answers had not ended at the limit of their length, and are scored as they stood.",
+                count,
+                len(predictions),
+            )
+        return count
 
     def _predict(
         self, task: Task, predictor: Predictor, shots: Shots, originals: list[Sample], samples: list[Sample]

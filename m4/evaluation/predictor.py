@@ -1,6 +1,8 @@
 """Asking a model about documents: to continue them, to rank their endings, or for their loss."""
 
+from collections.abc import Callable, Iterator
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,24 +19,34 @@ from m4.data.settings import EncodingSettings
 from m4.distributed.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models import calling
+from m4.models.language.context import context_length
 from m4.models.loss import IGNORE_INDEX
 from m4.models.parts import is_own
 
 # The most rows that continue cached prompts at once.
 RANKED_AT_ONCE = 128
+# The most tokens, padding included, whose losses are taken at once, unless one row has more.
+SCORED_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Continuation:
+    ids: list[int]
+    text: str
+    # Whether it reached its limit or the end of the context before the model ended it.
+    is_cut: bool
 
 
 class Predictor:
     def __init__(self, model: Any, encoder: DocumentEncoder, device: torch.device | None = None) -> None:
         self.model, self.encoder, self.device = model, encoder, device or model.device
+        self.context = context_length(model.config)
 
     def with_settings(self, settings: EncodingSettings) -> Self:
         return type(self)(self.model, type(self.encoder)(self.encoder.processor, settings), self.device)
 
     def inputs(self, rows: list[Tokens], side: str) -> dict[str, Any]:
-        limit = getattr(self.model.config.text_config, "max_position_embeddings", None) or 0
-        if 0 < limit < max(map(len, rows)):
-            raise UsageError(f"A prompt has {max(map(len, rows))} tokens, more than the model's {limit} positions.")
+        self._check_length(max(map(len, rows)))
         samples = [{"tokens": row.ids, "labels": np.where(row.learned, row.ids, IGNORE_INDEX)} for row in rows]
         padded = padded_collate(samples, -1, IGNORE_INDEX, padding_side=side)
         real = padded["tokens"] >= 0
@@ -50,16 +62,67 @@ class Predictor:
 
     def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
         """Greedily, unless `options` for the model's `generate` say otherwise."""
-        inputs = self.inputs([self.encoder.whole(prompt) for prompt in prompts], "left")
-        del inputs["labels"]
-        options.setdefault("do_sample", False)
-        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **options)
-        return self.encoder.processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        rows = [self.encoder.whole(prompt) for prompt in prompts]
+        return [each.text for each in self.continue_rows(rows, max_new_tokens, **options)]
+
+    def continue_rows(
+        self, rows: list[Tokens], max_new_tokens: int, is_enough: Callable[[str], bool] | None = None, **options: Any
+    ) -> list[Continuation]:
+        """None goes beyond the model's context. One may end early once its text `is_enough`."""
+        left, found = list(range(len(rows))), {}
+        while left:
+            inputs = self.inputs([rows[number] for number in left], "left")
+            del inputs["labels"]
+            found |= dict(zip(left, self.continue_batch(inputs, max_new_tokens, is_enough, **options), strict=True))
+            # The longest prompt sets a batch's room, so the others try again if they needed more.
+            left = [n for n in left if found[n].is_cut and len(found[n].ids) < self._room(len(rows[n]), max_new_tokens)]
+        return [found[number] for number in range(len(rows))]
+
+    def continue_batch(
+        self,
+        inputs: dict[str, Any],
+        max_new_tokens: int,
+        is_enough: Callable[[str], bool] | None = None,
+        **options: Any,
+    ) -> list[Continuation]:
+        """From the model's inputs, padded on the left."""
+        start, decode = inputs["input_ids"].shape[1], self.encoder.processor.decode
+        room = self._room(start, max_new_tokens)
+
+        def are_enough(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            assert is_enough
+            texts = (decode(own, skip_special_tokens=True) for own in ids[:, start:].tolist())
+            return torch.tensor(list(map(is_enough, texts)), device=ids.device)
+
+        options |= {"stopping_criteria": [are_enough]} if is_enough else {}
+        ends = self.model.generation_config.eos_token_id
+        found = []
+        for ids in self._generated(inputs | {"do_sample": False, "max_new_tokens": room} | options)[:, start:].tolist():
+            length = next(iter(np.flatnonzero(np.isin(ids, [] if ends is None else ends))), len(ids))
+            found.append(
+                Continuation(ids[:length], decode(ids[:length], skip_special_tokens=True), bool(length >= room))
+            )
+        return found
+
+    def _check_length(self, length: int) -> None:
+        if self.context and length > self.context:
+            raise UsageError(f"A prompt has {length} tokens, more than the model's {self.context} positions.")
+
+    def _room(self, length: int, max_new_tokens: int) -> int:
+        """After a prompt of this length. The last new token takes no position."""
+        self._check_length(length)
+        return min(max_new_tokens, self.context + 1 - length) if self.context else max_new_tokens
+
+    def _generated(self, arguments: dict[str, Any]) -> Tensor:
+        return self.model.generate(**arguments)
 
     @torch.no_grad()
     @without_planned_attention()
     def losses(self, rows: list[Tokens]) -> list[float]:
         """Each row's summed cross-entropy."""
+        return [loss for batch in _batches(rows) for loss in self._losses(batch)]
+
+    def _losses(self, rows: list[Tokens]) -> list[float]:
         if is_own(type(self.model)):
             # One at a time, which asks the least of a user's architecture.
             scored = (calling.score(self.model, self.inputs([row], "right") | {"return_logits": False}) for row in rows)
@@ -110,6 +173,11 @@ class Predictor:
         views = self.encoder.pixels(picture)[0 if isinstance(picture, Video) else -1 :]
         pixels = self.encoder.images.normalize(torch.from_numpy(views)).to(self.device)
         return self.model.encoder_features(pixels).float().mean((0, 1)).cpu()
+
+
+def _batches(rows: list[Tokens]) -> Iterator[list[Tokens]]:
+    size = max(1, SCORED_AT_ONCE // max(map(len, rows)))
+    return (rows[first : first + size] for first in range(0, len(rows), size))
 
 
 def _shared_length(rows: list[Tokens]) -> int:

@@ -29,7 +29,9 @@ class Shots:
             example
             for example in map(self.support.__getitem__, order)
             if example.origin != original.origin
-            and not same_pictures(example.document.pictures, original.document.pictures)
+            and not same_pictures(
+                example.document.pictures, original.document.pictures, self.predictor.encoder.settings
+            )
         )
         chosen = list(islice(others, self.count))
         if len(chosen) < self.count:

@@ -36,14 +36,12 @@ def predictor_for(
 class StockPredictor(Predictor):
     encoder: StockEncoder
 
-    def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
-        options.setdefault("synced_gpus", zero.has_shards(self.model) and ranks.world_size() > 1)
-        with without_planned_attention():
-            return super().generate(prompts, max_new_tokens, pad_token_id=self.encoder.pad_id, **options)
-
-    @torch.no_grad()
     @without_planned_attention()
-    def losses(self, rows: list[Tokens]) -> list[float]:
+    def _generated(self, arguments: dict[str, Any]) -> Tensor:
+        is_synced = zero.has_shards(self.model) and ranks.world_size() > 1
+        return super()._generated({"synced_gpus": is_synced, "pad_token_id": self.encoder.pad_id} | arguments)
+
+    def _losses(self, rows: list[Tokens]) -> list[float]:
         inputs = self.inputs(rows, "right")
         labels = inputs.pop("labels")
         pairs = zip(self.model(**inputs, use_cache=False).logits[:, :-1], labels[:, 1:], strict=True)

@@ -9,6 +9,8 @@ import numpy as np
 
 from m4.errors import UsageError
 from m4.evaluation import scores
+from m4.evaluation.answering import Answering, without_reasoning
+from m4.evaluation.choices import choice_named
 from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
 from m4.evaluation.scores import Metric
@@ -29,54 +31,85 @@ class Task(Protocol):
 @dataclass(frozen=True)
 class Generate:
     metrics: dict[str, Callable[..., Metric]]
-    max_new_tokens: int
+    answering: Answering
 
     def predict(self, predictor: Predictor, queries: list[Query]) -> list[Prediction]:
-        texts = predictor.generate([with_examples(*query, None) for query in queries], self.max_new_tokens)
-        # A line break ends each example's answer, and so the model's.
-        return [{"prediction": text.strip().partition("\n")[0].strip()} for text in texts]
+        prompts = [with_examples(*query, None) for query in queries]
+        answers = self.answering.answers(predictor, prompts, has_examples=bool(queries[0][0]))
+        return [
+            {"prediction": text} | _option(sample, choice_named(text, sample.document)) | ({"cut": True} if cut else {})
+            for (_, sample), (text, cut) in zip(queries, answers, strict=True)
+        ]
 
     def score(self, samples: list[Sample], predictions: list[Prediction]) -> dict[str, Metric]:
-        said, right = [found["prediction"] for found in predictions], [sample.answers for sample in samples]
+        said, right = zip(*map(_compared, samples, (found["prediction"] for found in predictions)), strict=True)
         return {name: metric(said, right) for name, metric in self.metrics.items()}
+
+
+def _compared(sample: Sample, said: str) -> tuple[str, tuple[str, ...]]:
+    """What a metric gets of an answer and of the right ones. A choice is either right or wrong."""
+    if not (choices := sample.document.choices):
+        return said, tuple(map(without_reasoning, sample.answers))
+    number = choice_named(said, sample.document)
+    is_right = number is not None and choices[number] in sample.answers
+    return sample.answers[0] if is_right else "", sample.answers[:1]
+
+
+def _option(sample: Sample, number: int | None) -> Prediction:
+    return {"option": sample.document.choices[number]} if sample.document.options and number is not None else {}
 
 
 class Classify:
     """Ranks a sample's own choices, or else all the distinct answers of the data set."""
 
-    def __init__(self, everything: list[Sample]) -> None:
-        self.classes = tuple(sorted({answer for s in everything if not s.document.choices for answer in s.answers}))
+    def __init__(self, classes: set[str]) -> None:
+        self.classes = tuple(sorted(classes))
         if len(self.classes) > MOST_CLASSES:
             raise UsageError(
                 f"The data has {len(self.classes)} distinct answers: too many to rank. Try --task caption."
             )
 
     def predict(self, predictor: Predictor, queries: list[Query]) -> list[Prediction]:
-        options = [sample.document.choices or self.classes for _, sample in queries]
+        wordings = [self._wordings(sample) for _, sample in queries]
         groups = [
-            [with_examples(*query, option) for option in own] for query, own in zip(queries, options, strict=True)
+            [with_examples(*query, text) for texts in own for text in texts]
+            for query, own in zip(queries, wordings, strict=True)
         ]
-        return [
-            {"prediction": own[int(np.argmax(ranked))], "log_likelihood": max(ranked)}
-            for own, ranked in zip(options, predictor.rank(groups), strict=True)
-        ]
+        found = []
+        for (_, sample), own, ranked in zip(queries, wordings, map(iter, predictor.rank(groups)), strict=True):
+            totals = [float(np.logaddexp.reduce([next(ranked) for _ in texts])) for texts in own]
+            best = int(np.argmax(totals))
+            found.append(
+                {
+                    "prediction": (sample.document.options or [texts[0] for texts in own])[best],
+                    "log_likelihood": totals[best],
+                }
+                | _option(sample, best)
+            )
+        return found
 
     def score(self, samples: list[Sample], predictions: list[Prediction]) -> dict[str, Metric]:
-        return {"accuracy": scores.exact_match([p["prediction"] for p in predictions], [s.answers for s in samples])}
+        chosen = [found.get("option", found["prediction"]) for found in predictions]
+        return {"accuracy": scores.exact_match(chosen, [sample.answers for sample in samples])}
+
+    def _wordings(self, sample: Sample) -> list[tuple[str, ...]]:
+        """A model may give an option by its letter or by its text, where that could mean no other."""
+        choices, options = sample.document.choices, sample.document.options
+        if not options or len({*choices, *options}) < 2 * len(choices):
+            return [(choice,) for choice in choices or self.classes]
+        return list(zip(choices, options, strict=True))
 
 
 class Perplexity:
-    """Over the tokens that training would learn, with long documents cut as it cuts them."""
+    """Over the tokens that training would learn, and cut as it cuts a document that is longer than the context."""
 
     def predict(self, predictor: Predictor, queries: list[Query]) -> list[Prediction]:
         documents = [with_examples(shots, s, s.answers[0]) if shots else s.document for shots, s in queries]
         pieces = [predictor.encoder.pieces(document) for document in documents]
-        rows, size = [piece for own in pieces for piece in own], len(queries)
-        losses = iter(
-            [loss for first in range(0, len(rows), size) for loss in predictor.losses(rows[first : first + size])]
-        )
+        losses = iter(predictor.losses([piece for own in pieces for piece in own]))
         return [
             {"loss": sum(next(losses) for _ in own), "tokens": sum(int(piece.learned.sum()) for piece in own)}
+            | ({"cut": True} if any(piece.cuts for piece in own) else {})
             for own in pieces
         ]
 
@@ -89,10 +122,10 @@ class Perplexity:
 
 
 _CAPTION_METRICS = {"cider": scores.cider_d, "bleu": scores.bleu, "exact_match": scores.exact_match}
-# From all of the data's samples, and the longest answer wanted.
-TASKS: dict[str, Callable[[list[Sample], int | None], Task]] = {
-    "caption": lambda _, length: Generate(_CAPTION_METRICS, length or 40),
-    "vqa": lambda _, length: Generate({"vqa_accuracy": vqa_accuracy, "anls": scores.anls}, length or 16),
-    "classify": lambda samples, _: Classify(samples),
+# From the data's distinct answers, and the way to get a model's.
+TASKS: dict[str, Callable[[set[str], Callable[[], Answering]], Task]] = {
+    "caption": lambda _, answering: Generate(_CAPTION_METRICS, answering()),
+    "vqa": lambda _, answering: Generate({"vqa_accuracy": vqa_accuracy, "anls": scores.anls}, answering()),
+    "classify": lambda classes, _: Classify(classes),
     "perplexity": lambda *_: Perplexity(),
 }

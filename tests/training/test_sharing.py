@@ -16,7 +16,7 @@ from m4.data.packing import Piece, Row
 from m4.data.readers import open_dataset
 from m4.data.settings import DataSettings, Limits
 from m4.data.source import SourceSettings
-from m4.evaluation.samples import read_samples
+from m4.evaluation.reading import read_samples
 from m4.models.attention import attend, kernel
 from m4.models.attention.reach import Boundaries, Reach
 from m4.models.layout import lay_out
@@ -172,5 +172,5 @@ def test_shared_native_pictures_resume_under_zero3_and_from_the_feature_cache(co
 
 
 def test_every_shared_question_is_scored(questions):
-    samples, _ = read_samples(open_dataset(SourceSettings(path=questions, share_pictures=True)), Limits(), None, 0)
+    samples = read_samples(open_dataset(SourceSettings(path=questions, share_pictures=True)), Limits()).samples
     assert len(samples) == 28 and {sample.question.text for sample in samples} == set(CAPTIONS)

@@ -1,0 +1,106 @@
+"""From a data set's records to the samples that are scored."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from m4.data.dataset import Dataset, Skip
+from m4.data.digests import image_digest
+from m4.data.document import Document, Picture, Text
+from m4.data.order import Address
+from m4.data.settings import Limits
+from m4.errors import Outage, UsageError, first_line
+from m4.evaluation.samples import Sample
+
+# Which captions become one sample's answers: none, those of one image file, or also those of one embedded image.
+Merging = Literal["none", "file", "content"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    samples: list[Sample]
+    # The distinct answers of all that was read, chosen or not, but for those of questions with choices of their own.
+    classes: set[str]
+    skips: list[Skip]
+
+
+@dataclass(slots=True)
+class _Entry:
+    """A sample without its images, so that a large data set need not fit in memory."""
+
+    address: Address
+    # Which of the record's samples it is.
+    number: int
+    # Those of all records that were merged in it.
+    answers: tuple[str, ...]
+
+
+def all_records(dataset: Dataset) -> Iterator[Address]:
+    for number in range(dataset.num_shards):
+        yield from (Address(0, number, record) for record in range(len(dataset.shard(number))))
+
+
+def read_samples(
+    dataset: Dataset,
+    limits: Limits,
+    limit: int | None = None,
+    seed: int = 0,
+    merging: Merging = "file",
+    records: Iterable[Address] | None = None,
+) -> Selection:
+    """A seeded choice of `limit` samples. All `records` are read for it, since any may hold a class or a caption."""
+    entries: dict[Hashable, _Entry] = {}
+    classes: set[str] = set()
+    skips = []
+    for address in all_records(dataset) if records is None else records:
+        try:
+            documents = _documents(dataset, address, limits, merging)
+            keys = [_merging_key(document, merging) for document in documents]
+        except Outage:
+            raise
+        except UsageError as error:
+            skips.append(Skip(dataset.shard(address.shard).origin(address.record), first_line(error)))
+            continue
+        for number, (document, key) in enumerate(zip(documents, keys, strict=True)):
+            entries.setdefault(key or (address, number), _Entry(address, number, ())).answers += document.answers
+            classes.update(() if document.choices else Sample("", document).answers)
+
+    listed, samples, last = list(entries.values()), [], None
+    for index in np.sort(np.random.default_rng(seed).permutation(len(listed))[:limit]):
+        entry = listed[index]
+        if entry.address != last:
+            last, documents = entry.address, _documents(dataset, entry.address, limits, merging)
+        origin = dataset.shard(entry.address.shard).origin(entry.address.record)
+        samples.append(Sample(origin, replace(documents[entry.number], answers=entry.answers)))
+    return Selection(samples, classes, skips)
+
+
+def _documents(dataset: Dataset, address: Address, limits: Limits, merging: Merging) -> list[Document]:
+    document = dataset.shard(address.shard).read(address.record)
+    document.check(limits.max_pictures, limits.max_characters)
+    if merging != "none" and not any(isinstance(part, Text) and part.learned for part in document.parts):
+        raise UsageError("Its answers are tool calls alone, with no text to score.")
+    are_one_sample = merging != "none" and document.answers and not (document.is_chat or document.choices)
+    return [replace(document, samples=())] if are_one_sample else document.separate()
+
+
+def _merging_key(document: Document, merging: Merging) -> Hashable:
+    """What a caption has in common with the others of its image. None for a sample that stands alone."""
+    if merging == "none" or document.is_chat or document.choices or not (document.answers and document.pictures):
+        return None
+    key = tuple(_image_key(part, merging) if isinstance(part, Picture) else part for part in document.parts[:-1])
+    return None if None in key else key
+
+
+def _image_key(image: Picture, merging: Merging) -> Hashable:
+    source = image.source
+    if isinstance(source, Path):
+        return image
+    if isinstance(source, partial) and all(isinstance(each, Hashable) for each in source.args) and not source.keywords:
+        # A file elsewhere, known by its address so that it need not be fetched.
+        return source.func, source.args, replace(image, source=b"")
+    return image_digest(image) if merging == "content" and not callable(source) else None
