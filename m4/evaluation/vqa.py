@@ -35,15 +35,19 @@ def normalize(answer: str) -> str:
     marks = {mark: "" if joined or f"{mark} " in text or f" {mark}" in text else " " for mark in _PUNCTUATION}
     text = re.sub(r"\.(?!\d)", "", text.translate(str.maketrans(marks)))
     kept = (_NUMBERS.get(word, word) for word in text.lower().split() if word not in ("a", "an", "the"))
-    return " ".join(_CONTRACTIONS.get(word, word) for word in kept)
+    # The challenge's rules leave nothing of the answers "A" and "?", which would then equal an empty one.
+    return " ".join(_CONTRACTIONS.get(word, word) for word in kept) or " ".join(text.lower().split()) or answer.strip()
 
 
 def vqa_accuracy(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
-    """Full marks for agreeing with three people, averaged over leaving each out. Of under four answers, any does."""
+    """Full marks for agreeing with three people, averaged over leaving each out.
+
+    Under four answers, or under ten that all differ, are no votes but ways to say one thing, and any of them does.
+    """
 
     def score(said: str, answers: Sequence[str]) -> float:
         agrees = [normalize(answer) == normalize(said) for answer in answers]
-        if len(agrees) < 4:
+        if len(answers) < 4 or len(set(answers)) == len(answers) < 10:
             return any(agrees)
         return sum(min(1, (sum(agrees) - left_out) / 3) for left_out in agrees) / len(agrees)
 

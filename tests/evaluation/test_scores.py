@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocoevalcap.cider.cider import Cider
 
+from m4.data.document import Document
 from m4.evaluation import scores, vqa
+from m4.evaluation.choices import choice_named
 
 SENTENCE = st.lists(st.sampled_from(["a", "red", "dog", "runs", "fast"]), min_size=1, max_size=14).map(" ".join)
 
@@ -39,6 +41,37 @@ def test_vqa_accuracy_and_anls():
         [0, 0.3, 0.6, 0.9, 1]
     )
     assert [scores.anls([said], [["x", "Abcd"]]).value for said in ("abcd", "abce", "abxy")] == [1, 0.75, 0]
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_the_answer_a_is_not_an_article(count):
+    found = [vqa.vqa_accuracy([said], [["A"] * count]).value for said in ("A", "a.", "", "the", "?", "B")]
+    assert found == [1, 1, 0, 0, 0, 0]
+    assert [vqa.vqa_accuracy([said], [["?"] * count]).value for said in ("?", "", "!")] == [1, 0, 0]
+
+
+def test_any_of_a_few_wordings_gets_full_marks():
+    assert vqa.vqa_accuracy(["May 1"], [["1 May", "May 1", "May 1st", "5/1", "first of May"]]).value == 1
+
+
+LETTERED = Document((), ("B",), ("A", "B", "C"), options=("a cat", "green", "2"))
+SPELLED_OUT = Document((), ("Co",), ("CO", "Co"), options=("CO", "Co"))
+
+
+@pytest.mark.parametrize(
+    ("question", "number", "answers"),
+    [
+        (LETTERED, 1, ["B", "b", "B.", "(B)", "B) green", "B. Green.", "Answer: B", "**B**", "green", "Green."]),
+        (LETTERED, 1, ["It is not red.\n\nThe answer is (B).", "Option B", "B\nIt looks like grass."]),
+        (LETTERED, 0, ["A", "a cat", "A cat.", "A. a cat"]),
+        (LETTERED, 2, ["2", "C. 2"]),
+        (LETTERED, None, ["", ".", "D", "A dog", "A or B", "B. a cat", "A. a cat B. green", "Blue", "greenish"]),
+        (SPELLED_OUT, 1, ["Co", "B"]),
+        (SPELLED_OUT, None, ["co"]),
+    ],
+)
+def test_the_choice_that_an_answer_names(question, number, answers):
+    assert {answer: choice_named(answer, question) for answer in answers} == dict.fromkeys(answers, number)
 
 
 def test_the_interval_is_near_the_normal_one():
