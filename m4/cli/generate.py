@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,6 +6,8 @@ import typer
 
 from m4.cli.options import MaxTiles, Model, Trust
 from m4.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -22,7 +25,7 @@ def generate(
     chat: Annotated[
         bool | None, typer.Option(help="Ask through the chat template. Default: if the model was trained on chats.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 2048,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     num_beams: Annotated[int, typer.Option(min=1, help="Beam search, which cannot stream.")] = 1,
     seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
@@ -36,11 +39,11 @@ def generate(
     if not (data or image or video or prompt):
         raise UsageError("Give --image, --video, --prompt or several of them, or --data.")
 
+    from m4.data.document import Picture
     from m4.data.readers import open_dataset
     from m4.data.settings import EncodingSettings
     from m4.evaluation.answers import Asking, write_answers
     from m4.evaluation.stock import predictor_for
-    from m4.processing.images import load_image
     from m4.training.checkpoints.as_model import load_for_inference
     from m4.training.config.file import load_source
 
@@ -56,7 +59,7 @@ def generate(
         write_answers(predictor, dataset, out, asking(loaded), batch_size)
         print(out)
     else:
-        pictures = [load_image(path) for path in image or []]
+        pictures = [page.load() for path in image or [] for page in Picture(path).pages()]
         loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
         _continue(loaded, processor, pictures, video or [], asking(loaded))
 
@@ -72,11 +75,13 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
     from m4.models.parts import is_stock
     from m4.processing.chat import content_of
 
+    predictor = predictor_for(model, processor, EncodingSettings(fast_jpeg=False))
+    torch.manual_seed(asking.seed)
     if is_stock(model):
         record = Document((*map(Video, videos), *map(Picture, pictures)))
-        torch.manual_seed(asking.seed)
-        predictor = predictor_for(model, processor, EncodingSettings(fast_jpeg=False))
-        print(*predictor.generate([asking.about(record)], **asking.options))
+        (said,) = predictor.continue_rows([predictor.encoder.whole(asking.about(record))], **asking.options)
+        print(said.text)
+        _warn_if_cut(said)
         return
     text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(pictures) + asking.prompt
     text = text if "<video>" in text else "<video>" * len(videos) + text
@@ -85,9 +90,16 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
             [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
         )
     batch = processor(text=text, images=pictures, videos=videos, return_tensors="pt").to(model.device)
-    torch.manual_seed(asking.seed)
     streams = asking.num_beams == 1
     streamer = TextStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
-    output = model.generate(**batch, **asking.options, streamer=streamer)
+    (said,) = predictor.continue_batch(dict(batch), **asking.options, streamer=streamer)
     if not streams:
-        print(processor.decode(output[0, batch["input_ids"].shape[1] :], skip_special_tokens=True))
+        print(said.text)
+    _warn_if_cut(said)
+
+
+def _warn_if_cut(said: Any) -> None:
+    if said.is_cut:
+        logger.warning(
+            "The answer was cut after %d tokens, at --max-new-tokens or at the context's end.", len(said.ids)
+        )

@@ -1,23 +1,24 @@
 """A model's answers for a whole data set, written as they come, so that the work can go on after a stop."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import islice
+import re
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from m4 import files, ownership
-from m4.data.dataset import Dataset, Shard
-from m4.data.document import Document, Part, Picture, Text, Turn
-from m4.errors import UsageError, first_line
-from m4.evaluation.predictor import Predictor
+from m4.data.dataset import Dataset
+from m4.data.digests import document_digest
+from m4.data.document import Document, Part, Picture, Text, Turn, Video
+from m4.data.order import Address
+from m4.errors import Outage, UsageError, first_line
+from m4.evaluation.answer_file import AnswerFile
+from m4.evaluation.predictor import Continuation, Predictor
+from m4.evaluation.reading import all_records
 from m4.models.language.tokens import IMAGE
+from m4.processing.prompts import VIDEO
 from m4.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Asking:
     prompt: str = ""
     chat: bool = False
-    max_new_tokens: int = 64
+    max_new_tokens: int = 2048
     temperature: float = 0
     num_beams: int = 1
     seed: int = 0
@@ -48,85 +49,94 @@ class Asking:
         parts = list(record.before_the_answer().parts)
         if record.is_chat:
             return Document((*parts[:-1], *([Text("\n" + self.prompt, False)] if self.prompt else []), parts[-1]))
-        first, *others = (Text(text, False) for text in self.prompt.split(IMAGE))
-        pictures = [part for part in parts if isinstance(part, Picture)]
-        if others and len(others) != len(pictures):
-            raise UsageError(f"It has {len(pictures)} pictures for the {len(others)} {IMAGE} in the prompt.")
-        own: list[Part] = [part for part in parts if not (others and isinstance(part, Picture))]
-        placed = [part for pair in zip(pictures, others, strict=False) for part in pair]
-        asked = [part for part in (*own, first, *placed) if not isinstance(part, Text) or part.text]
+        asked = [part for part in self._placed(parts) if not isinstance(part, Text) or part.text]
         return Document((Turn("user"), *asked, Turn("assistant")) if self.chat else tuple(asked))
+
+    def _placed(self, parts: list[Part]) -> list[Part]:
+        """Images and videos move to their tags, if the prompt has any. Without a video, its tag is only text."""
+        has_video_tags = VIDEO in self.prompt and any(isinstance(part, Video) for part in parts)
+        pieces = re.split(f"({IMAGE}|{VIDEO})" if has_video_tags else f"({IMAGE})", self.prompt)
+        waiting: dict[str, list[Part]] = {tag: [] for tag in pieces[1::2]}
+        own: list[Part] = []
+        for part in parts:
+            tag = VIDEO if has_video_tags and isinstance(part, Video) else IMAGE if isinstance(part, Picture) else ""
+            waiting.get(tag, own).append(part)
+        for tag, media in waiting.items():
+            if len(media) != pieces.count(tag):
+                raise UsageError(f"It has {len(media)} {tag[1:-1]}s for the {pieces.count(tag)} {tag} in the prompt.")
+        return [*own, *(waiting[piece].pop(0) if piece in waiting else Text(piece, False) for piece in pieces)]
 
 
 def write_answers(predictor: Predictor, dataset: Dataset, out: Path, asking: Asking, batch_size: int) -> None:
     """Each line has `origin` and `text`. For a bad record `text` is null, and `error` says why."""
-    origins = {shard.origin(index) for shard, index in _places(dataset)}
-    done = _resumed(out, origins, asdict(asking) | {"model": _fingerprint(predictor)})
-    logger.info(
-        "%s records, read as %s; %s are answered already.", f"{len(origins):,}", dataset.format, f"{len(done):,}"
-    )
-    left, bad = ((shard, index) for shard, index in _places(dataset) if shard.origin(index) not in done), []
-    with (
-        out.open("a", encoding="utf-8", errors="backslashreplace") as file,
-        progress_bar(len(origins), len(done)) as bar,
-    ):
-        while group := list(islice(left, batch_size)):
-            torch.manual_seed(asking.seed + len(done))
-            lines = _answered(predictor, group, asking)
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-            file.flush()
-            done |= {line["origin"] for line in lines}
-            bad += [line for line in lines if "error" in line]
-            bar.update(len(lines))
+    addresses = {dataset.shard(each.shard).origin(each.record): each for each in all_records(dataset)}
+
+    def digest_of(origin: str) -> str | None:
+        record = _read(dataset, addresses[origin], predictor)
+        return None if isinstance(record, UsageError) else record[1]
+
+    file, bad, cut = AnswerFile(out), [], 0
+    with file.resumed(set(addresses), asdict(asking) | {"model": _fingerprint(predictor)}, digest_of):
+        counts = f"{len(addresses):,}", dataset.format, f"{len(file.done):,}"
+        logger.info("%s records, read as %s; %s are answered already.", *counts)
+        left = [origin for origin in addresses if origin not in file.done]
+        with progress_bar(len(addresses), len(file.done)) as bar:
+            for first in range(0, len(left), batch_size):
+                torch.manual_seed(asking.seed + len(file.done))
+                records = {
+                    origin: _read(dataset, addresses[origin], predictor) for origin in left[first : first + batch_size]
+                }
+                good = {origin: record for origin, record in records.items() if not isinstance(record, UsageError)}
+                answers = dict(
+                    zip(good, _answered(predictor, [each[0] for each in good.values()], asking), strict=True)
+                )
+                lines = [_line(origin, answers.get(origin, record)) for origin, record in records.items()]
+                file.add(lines, {origin: digest for origin, (_, digest) in good.items()})
+                bad += [line for line in lines if "error" in line]
+                cut += sum(isinstance(answer, Continuation) and answer.is_cut for answer in answers.values())
+                bar.update(len(lines))
+    if cut:
+        logger.warning(
+            "%d answers were cut, at --max-new-tokens %d or at the context's end.", cut, asking.max_new_tokens
+        )
     if bad:
         problem = f"{len(bad)} records have no answer, such as {bad[0]['origin']}: {bad[0]['error']}"
-        if len(bad) == len(origins):
+        if len(bad) == len(addresses):
             raise UsageError(problem)
         logger.warning(problem)
 
 
-def _places(dataset: Dataset) -> Iterator[tuple[Shard, int]]:
-    for shard in map(dataset.shard, range(dataset.num_shards)):
-        yield from ((shard, index) for index in range(len(shard)))
-
-
-def _answered(predictor: Predictor, group: list[tuple[Shard, int]], asking: Asking) -> list[dict[str, Any]]:
+def _read(dataset: Dataset, address: Address, predictor: Predictor) -> tuple[Document, str] | UsageError:
+    """A record's prompt, with any remote images fetched, and its digest."""
+    limits = predictor.encoder.settings
     try:
-        texts = predictor.generate([asking.about(shard.read(index)) for shard, index in group], **asking.options)
-    except UsageError as error:
-        if len(group) > 1:
-            return [line for place in group for line in _answered(predictor, [place], asking)]
-        return [{"origin": group[0][0].origin(group[0][1]), "text": None, "error": first_line(error)}]
-    return [
-        {"origin": shard.origin(index), "text": text.strip()} for (shard, index), text in zip(group, texts, strict=True)
-    ]
-
-
-def _resumed(out: Path, origins: set[str], settings: dict[str, Any]) -> set[str]:
-    """The records that `out` has answers for. A file that holds anything else is left alone."""
-    note = out.with_name(f".{out.name}.settings")
-    ownership.claim_output(out, partial(_are_answers, origins), "answers for this data")
-    lines = (out.read_bytes() if out.exists() else b"").split(b"\n")[:-1]
-    rows = [json.loads(line) for line in lines]
-    before = json.loads(note.read_bytes()) if rows and note.exists() else settings
-    if changed := [name for name, value in settings.items() if before.get(name) != value]:
-        raise UsageError(
-            f"The answers in {out} were made with another {changed[0]}. Remove it, or choose another --out."
+        record = dataset.shard(address.shard).read(address.record).before_the_answer()
+        # A prompt is held to the limits of the record that an answer would make of it.
+        Document((*record.parts, Turn("assistant", learned=True))).check(limits.max_pictures, limits.max_characters)
+        record = record.with_pictures(
+            replace(image, source=image.source()) if callable(image.source) else image for image in record.pictures
         )
-    files.write_text(note, json.dumps(settings))
-    with out.open("ab") as file:
-        file.truncate(sum(len(line) + 1 for line in lines))
-    return {row["origin"] for row in rows}
+        return record, document_digest(record)
+    except Outage:
+        raise
+    except UsageError as error:
+        return error
 
 
-def _are_answers(origins: set[str], content: bytes) -> bool:
-    *lines, torn = content.split(b"\n")
+def _answered(predictor: Predictor, records: list[Document], asking: Asking) -> list[Continuation | UsageError]:
     try:
-        rows = [json.loads(line) for line in lines]
-        fit = all(row["origin"] in origins and row.keys() <= {"origin", "text", "error"} for row in rows)
-    except (ValueError, KeyError, TypeError):
-        return False
-    return fit and b'{"origin": "'.startswith(torn[:12])
+        rows = [predictor.encoder.whole(asking.about(record)) for record in records]
+        return [*predictor.continue_rows(rows, **asking.options)]
+    except Outage:
+        raise
+    except UsageError as error:
+        return [error] if len(records) == 1 else [_answered(predictor, [record], asking)[0] for record in records]
+
+
+def _line(origin: str, outcome: Any) -> dict[str, Any]:
+    if isinstance(outcome, UsageError):
+        return {"origin": origin, "text": None, "error": first_line(outcome)}
+    return {"origin": origin, "text": outcome.text.strip()}
 
 
 def _fingerprint(predictor: Predictor) -> str:
