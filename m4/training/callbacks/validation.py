@@ -1,7 +1,7 @@
 """The loss on held-out documents, with their own pictures and with others', and a few sample answers."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -17,10 +17,11 @@ from m4.data.loader import sample_records
 from m4.data.order import Address
 from m4.data.packing import Packer, Piece, Row
 from m4.data.source import source_names
+from m4.data.spread import spread_records
 from m4.data.tally import Tally
 from m4.distributed import ranks
 from m4.distributed.devices import send
-from m4.errors import UsageError, first_line
+from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.samples import Sample, with_examples
 from m4.processing.images import thumbnail
 from m4.training.callbacks import Collective
@@ -45,6 +46,8 @@ class Validator(Collective):
         self.run, self.data = run, run.settings.data
         self.collate = run.family.collator(self.data.validation)
         self._held_out = ranks.together(self._read)
+        self._is_first = True
+        self._swapped: list[Document | None] | None = None
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         if not run.is_validation_step:
@@ -59,15 +62,16 @@ class Validator(Collective):
     def validate(self) -> tuple[dict[str, Any], list[Skip]]:
         """The same documents every time, however many ranks share them."""
         held_out, unreadable = self._held_out
-        documents = [sample.document for _, _, sample in held_out]
-        report, tally, scalars = self._loss(documents)
+        report, tally, scalars = self._loss([sample.document for _, _, sample in held_out])
         if not tally.total("learned_tokens"):
             reasons = describe_skips(unreadable + tally.skips)
             ranks.fail_together(UsageError(f"data.validation has no usable document.{reasons}"))
         metrics = {"val_loss": report["loss"], "val_sources": report["sources"]}
         metrics |= scalars.means([*metrics, "val_blind_gap", *self.run.settings.train.task_metrics], "val_")
-        swapped = swap_pictures(documents)
-        if swapped and report["loss"] and (blind := self._loss(swapped)[0]["loss"]):
+        if self._is_first:
+            self._is_first, self._swapped = False, self._with_other_images(ranks.on_main(lambda: tally.skips))
+            self._warn_of_losses(tally, unreadable)
+        if self._swapped and report["loss"] and (blind := self._loss(self._swapped)[0]["loss"]):
             metrics["val_blind_gap"] = gap = blind - report["loss"]
             if gap < LEAST_BLIND_GAP * report["loss"]:
                 logger.warning(
@@ -78,12 +82,13 @@ class Validator(Collective):
     def samples(self) -> list[dict[str, str]]:
         """Every rank makes the same ones, since under ZeRO-3 they must all run."""
         shown, predictor = [], self.run.family.predictor(self.run.device)
+        limits = self.data.max_pixels, self.data.max_video_seconds
         short = (sample for _, _, sample in self._held_out[0] if len(sample.question.pictures) == 1)
         for sample in islice(
             (s for s in short if len(s.question.text) < 500), self.run.settings.train.validation_samples
         ):
             try:
-                picture = ranks.together(lambda: thumbnail(sample.question.pictures[0].stills()[0]))  # noqa: B023
+                picture = ranks.together(lambda: thumbnail(sample.question.pictures[0].stills(*limits)[0]))  # noqa: B023
                 with self.run.engine.autocast():
                     (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
             except UsageError:
@@ -94,32 +99,57 @@ class Validator(Collective):
             )
         return shown
 
+    def _with_other_images(self, skips: list[Skip]) -> list[Document | None] | None:
+        """Documents that the loss skipped neither give nor get an image, so that both losses are over the same."""
+        held_out, skipped = self._held_out[0], {(skip.source, skip.origin) for skip in skips}
+        kept = {
+            n: each.document for n, (source, _, each) in enumerate(held_out) if (source, each.origin) not in skipped
+        }
+        if (swapped := swap_pictures(list(kept.values()))) is None:
+            return None
+        return list(map(dict(zip(kept, swapped, strict=True)).get, range(len(held_out))))
+
+    def _warn_of_losses(self, tally: Tally, unreadable: list[Skip]) -> None:
+        if tally.total("cuts"):
+            logger.warning(
+                "%s validation records are longer than seq_len=%d and are cut, and %s learned tokens are left out.",
+                f"{tally.total('cuts'):,}",
+                self.data.seq_len,
+                f"{tally.total('cut_tokens'):,}",
+            )
+        if skips := unreadable + tally.skips:
+            logger.warning("val_loss leaves out %d records:%s", len(skips), describe_skips(skips))
+
     def _read(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
         found, skips = [], []
+        # A run keeps the documents that it began with, or its losses could not be compared.
+        choose = spread_records if self.run.progress.data_version >= 3 else sample_records
         for source, dataset in enumerate(self.datasets):
-            for address in sample_records(dataset, self.data.validation_documents):
+            for address in choose(dataset, self.data.validation_documents):
                 shard = dataset.shard(address.shard)
                 try:
                     document = shard.read(address.record)
                     document.check(self.data.max_pictures, self.data.max_characters)
                     found.append((source, address, Sample(shard.origin(address.record), document)))
+                except Outage:
+                    raise
                 except UsageError as error:
                     skips.append(Skip(shard.origin(address.record), first_line(error)))
         return found, skips
 
-    def _rows(self, documents: list[Document]) -> Iterator[Row]:
+    def _rows(self, documents: Sequence[Document | None]) -> Iterator[Row]:
         mine = islice(zip(self._held_out[0], documents, strict=True), ranks.rank(), None, ranks.world_size())
 
         def draw(row: Row) -> list[Piece] | None:
             for (source, address, sample), document in mine:
-                return packer.pieces(lambda: document, source, address, sample.origin, row)  # noqa: B023
+                return packer.pieces(lambda: document, source, address, sample.origin, row) if document else []  # noqa: B023
             return None
 
         packer = Packer(self.collate.encoder, draw)
         while (row := packer.next_row()).segments or row.skips:
             yield row
 
-    def _loss(self, documents: list[Document]) -> tuple[dict[str, Any], Tally, Scalars]:
+    def _loss(self, documents: Sequence[Document | None]) -> tuple[dict[str, Any], Tally, Scalars]:
         rows, run, scalars = self._rows(documents), self.run, Scalars()
         tally, losses = Tally.empty(len(self.datasets)), np.zeros(len(self.datasets))
         # A rank that has run out goes on with empty batches: under ZeRO-3 the others need its shards.
