@@ -1,12 +1,15 @@
 """Lets lmms-eval run a model made here: `lmms-eval --model vloom --model_args pretrained=FOLDER --tasks ...`."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from lmms_eval.api.model import lmms
+from PIL import Image
 
-from m4.data.document import Document, Part, Picture, Text, Turn
+from m4.data.document import Document, Part, Picture, Text, Turn, Video
 from m4.data.encoding import DocumentEncoder
+from m4.data.readers.table import PICTURE_SUFFIXES
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.evaluation.predictor import Predictor
@@ -47,9 +50,9 @@ class VLOOM(lmms):
             if wishes.get("temperature") and wishes.get("do_sample", True):
                 options |= {"do_sample": True, "temperature": wishes["temperature"], "top_p": wishes.get("top_p")}
             prompts = [Document(self._question(request)) for request in batch[:alike]]
-            stops = wishes.get("until") or []
-            for text in self.predictor.generate(prompts, wishes.get("max_new_tokens", 128), **options):
-                for stop in [stops] if isinstance(stops, str) else stops:
+            stops = self._stops(wishes.get("until") or [])
+            for text in self.predictor.generate(prompts, wishes.get("max_new_tokens", 1024), **options):
+                for stop in stops:
                     text = text.partition(stop)[0]
                 answers.append(text.strip())
         return answers
@@ -73,15 +76,34 @@ class VLOOM(lmms):
     def generate_until_multi_round(self, requests: list[Any]) -> list[str]:
         raise UsageError("lmms-eval's multi-round tasks are not supported.")
 
+    def _stops(self, until: str | list[str]) -> list[str]:
+        """A blank line is what lmms-eval gives a task that names none. Only a model with no end of its own needs it."""
+        has_learned_end = self.chat or self.predictor.model.config.prompt_form is not None
+        stops = [until] if isinstance(until, str) else until
+        return [stop for stop in stops if stop and not (stop == "\n\n" and has_learned_end)]
+
     def _row(self, request: Any) -> Any:
         index, task, split = request.args[3:6]
         return self.task_dict[task][split][index]
 
     def _question(self, request: Any) -> tuple[Part, ...]:
-        pictures = [Picture(image) for image in request.args[2](self._row(request)) or []]
+        visuals = request.args[2](self._row(request)) or []
+        pictures = list(map(_shown, visuals if isinstance(visuals, list | tuple) else [visuals]))
         texts = request.args[0].split(IMAGE)
         if len(texts) != len(pictures) + 1:
             texts = [*[""] * len(pictures), "".join(texts)]
         pairs = zip(texts, [*pictures, None], strict=True)
         parts: list[Part] = [part for text, picture in pairs for part in (text and Text(text, False), picture) if part]
         return (Turn("user"), *parts, Turn("assistant")) if self.chat else tuple(parts)
+
+
+def _shown(visual: Any) -> Picture:
+    """A video task gives paths or frames. A few image tasks give paths too."""
+    if isinstance(visual, Image.Image):
+        return Picture(visual)
+    if isinstance(visual, list) or getattr(visual, "ndim", 0) == 4:
+        return Video(list(visual))
+    if not isinstance(visual, str | Path):
+        raise UsageError(f"The task shows a {type(visual).__name__}, and this model takes images and videos.")
+    is_image = Path(visual).suffix.lower() in set(PICTURE_SUFFIXES) - {".gif"}
+    return Picture(Path(visual)) if is_image else Video(Path(visual))
