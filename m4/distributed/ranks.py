@@ -95,19 +95,21 @@ def gather_on_main(value: T) -> list[T]:
 
 
 def summed(values: ArrayLike) -> np.ndarray:
-    return _reduced(values, dist.ReduceOp.SUM)
+    return _reduced(values, dist.ReduceOp.SUM, np.sum)
 
 
 def highest(values: ArrayLike) -> np.ndarray:
-    return _reduced(values, dist.ReduceOp.MAX)
+    return _reduced(values, dist.ReduceOp.MAX, np.max)
 
 
-def _reduced(values: ArrayLike, operation: Any) -> np.ndarray:
+def _reduced(values: ArrayLike, operation: Any, locally: Callable[..., Any]) -> np.ndarray:
     result = np.array(values)
-    if world_size() > 1:
-        with _group() as group:
+    if channel := _channel():
+        with channel.exchange() as group:
             dist.all_reduce(torch.from_numpy(result), operation, group)
-    return result
+        return result
+    # A script's own group may be NCCL's, which takes no tensor of the host's.
+    return np.asarray(locally(gather(result), axis=0), result.dtype)
 
 
 @contextmanager
