@@ -1,4 +1,4 @@
-# The shape of IDEFICS-80B, on 64 nodes of 8 GPUs with 80 GB each.
+# IDEFICS-80B with the settings of its model card, on 64 nodes of 8 GPUs with 80 GB each.
 model:
   language_model_name: huggyllama/llama-65b
   vision_model_name: laion/CLIP-ViT-H-14-laion2B-s32B-b79K
@@ -11,17 +11,20 @@ model:
   resampler_head_dim: 96
 data:
   seq_len: 1024
+  # Weights count documents. With OBELICS and LAION, these give web pages about 80% of the tokens, as on the card.
   train:
     - {path: "data/interleaved/*.tar", weight: 1}
-    - {path: "data/pairs/*.tar", weight: 10}
+    - {path: "data/pairs/*.tar", weight: 8}
 train:
   output_dir: runs/idefics-80b
   steps: 200000
-  global_batch_size: 2048
-  micro_batch_size: 4
+  global_batch_size: 3584 # 3.67M tokens
+  micro_batch_size: 7
   lr: 5.0e-5
   warmup_steps: 2000
   schedule: linear
+  min_lr_ratio: 0.6
+  adam_beta2: 0.999
   weight_decay: 0.1
   z_loss: 1.0e-3
   activation_checkpointing: true

@@ -1,4 +1,4 @@
-# The shape of IDEFICS-9B, on 16 nodes of 8 GPUs with 80 GB each.
+# IDEFICS-9B with the settings of its model card, on 16 nodes of 8 GPUs with 80 GB each.
 model:
   language_model_name: huggyllama/llama-7b
   vision_model_name: laion/CLIP-ViT-H-14-laion2B-s32B-b79K
@@ -11,17 +11,20 @@ model:
   resampler_head_dim: 96
 data:
   seq_len: 1024
+  # Weights count documents. With OBELICS and LAION, these give web pages about 80% of the tokens, as on the card.
   train:
     - {path: "data/interleaved/*.tar", weight: 1}
-    - {path: "data/pairs/*.tar", weight: 10}
+    - {path: "data/pairs/*.tar", weight: 8}
 train:
   output_dir: runs/idefics-9b
   steps: 200000
-  global_batch_size: 1024
-  micro_batch_size: 8
+  global_batch_size: 1280 # 1.31M tokens
+  micro_batch_size: 10
   lr: 1.0e-5
   warmup_steps: 2000
   schedule: linear
+  min_lr_ratio: 0.6
+  adam_beta2: 0.999
   weight_decay: 0.1
   z_loss: 1.0e-3
   activation_checkpointing: true
