@@ -9,7 +9,7 @@ model:
   resampler_n_latents: 4
   resampler_depth: 1
 data:
-  seq_len: 72
+  pack_len: 72
   train:
     - path: builtin:shapes
   validation:

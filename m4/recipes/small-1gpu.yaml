@@ -10,7 +10,6 @@ model:
   freeze_text_layers: false
   resize_token_embeddings_multiple: 64
 data:
-  seq_len: 1024
   train:
     - path: data/captions/*.tar
 train:

@@ -5,7 +5,7 @@ model:
   lora: {rank: 8, alpha: 16}
   freeze_connector: true
 data:
-  seq_len: 320
+  pack_len: 320
   train:
     - path: data/stamps/shards/0000[1-9].tar
   validation:

@@ -5,7 +5,7 @@ model:
   processor_params: {do_image_splitting: false}
   lora: {rank: 8, alpha: 16}
 data:
-  seq_len: 256
+  pack_len: 256
   train:
     - path: data/stamps/shards
 train:

@@ -14,7 +14,7 @@ model:
   alpha_initializer: normal
   alphas_initializer_range: 0.1
 data:
-  seq_len: 256 # tokens in a row, which holds as many documents as fit
+  pack_len: 256 # a row is filled up to so many tokens; a longer document has a row to itself
   train:
     - path: builtin:shapes
   # validation: [path/to/held_out]
