@@ -1,0 +1,105 @@
+"""Ranks wait for one that is slow, and not for one that is stuck."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from m4.distributed import launch as launching
+from m4.distributed import ranks
+from tests.forks import launch
+
+TIMEOUT = 2
+
+
+def slowly(step):
+    end = time.monotonic() + 1.4 * TIMEOUT
+    while time.monotonic() < end:
+        step()
+        time.sleep(0.05)
+    return "done"
+
+
+def write(path):
+    return slowly(lambda: path.write_bytes(bytes(2000)))
+
+
+def receive():
+    """As a download does, before its first chunk is whole."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+        sender = server.accept()[0]
+        return slowly(lambda: (sender.send(bytes(2000)), client.recv(2000)))
+
+
+def write_in_a_worker(path):
+    worker = multiprocessing.get_context("fork").Process(target=write, args=(path,))
+    worker.start()
+    worker.join()
+    return "done"
+
+
+def wait_for_the_writer(path):
+    """As ranks do that want the same entry of the data cache."""
+    if ranks.is_main():
+        return write(path)
+    return slowly(lambda: None) if ranks.rank() == 1 else "done"
+
+
+def joined():
+    # They start at different moments.
+    dist.init_process_group("gloo")
+    dist.barrier()
+    return ranks.with_host_group(timedelta(seconds=TIMEOUT))
+
+
+def slow_work(folder):
+    with joined():
+        assert ranks.on_main(receive) == "done"
+        assert ranks.on_main(lambda: write_in_a_worker(folder / "fetched")) == "done"
+        assert ranks.on_each(lambda: wait_for_the_writer(folder / "index")) == ["done"] * 3
+        with ranks.waited_for():
+            # A callback may exchange values in the midst of its work.
+            assert ranks.gather(write(folder / "copy") if ranks.rank() == 2 else None) == [None, None, "done"]
+            assert ranks.summed([ranks.rank(), 1]).tolist() == [3, 3]
+        with pytest.raises(FileNotFoundError):
+            ranks.on_main(lambda: (time.sleep(TIMEOUT / 4), (folder / "absent").read_bytes()))
+    dist.barrier()
+
+
+def test_the_others_wait_while_a_rank_moves_on(tmp_path):
+    code, output = launch(slow_work, tmp_path, ranks=3, log=tmp_path / "log", timeout=90)
+    assert code == 0, output
+
+
+def spin():
+    while True:
+        sum(range(1000))
+
+
+def poll_the_store(store):
+    while True:
+        store.check(["a key that nobody sets" * 20])
+        time.sleep(0.01)
+
+
+def stuck_work(how):
+    dist.init_process_group("gloo")
+    dist.barrier()
+    with launching.joined(timedelta(seconds=TIMEOUT), even_alone=False):
+        if how == "spinning" and not ranks.is_main():
+            # As NCCL's monitor does. The first rank serves the store, which is no progress of its work.
+            store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+            threading.Thread(target=poll_the_store, args=(store,), daemon=True).start()
+        ranks.on_main({"spinning": spin, "frozen": lambda: os.kill(os.getpid(), signal.SIGSTOP)}[how])
+
+
+@pytest.mark.parametrize(("how", "reason"), [("spinning", "next to nothing"), ("frozen", "Timed out")])
+def test_a_stuck_rank_ends_the_job(tmp_path, how, reason):
+    code, output = launch(stuck_work, how, ranks=2, log=tmp_path / "log", timeout=90)
+    assert code and "Rank 1 has lost another" in output and reason in output.splitlines()[-1], output
