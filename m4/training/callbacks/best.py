@@ -92,6 +92,8 @@ class Best(Callback):
 
     def on_start(self, run: Trainer) -> None:
         logger.info("The best model is the one with the %s %s.", "lowest" if self._lowest else "highest", self._name)
+        if not 0 < (self._settings.validate_every or self._settings.save_every) < run.schedule.steps:
+            logger.warning("Only the last step is validated, so it will be the best. Set train.validate_every.")
         if self._outdated_step:
             if run.is_last_step:
                 # No validation will come to put another in its place.

@@ -22,17 +22,26 @@ class SettingsRecord(Callback):
     """`config.yaml` would not do, since people edit it and then train from it."""
 
     def __init__(self, run: RunSettings) -> None:
-        resolved = run.resolved()
-        self._sections = {name: resolved[name] for name in _SECTIONS}
-        del self._sections["train"]["output_dir"]
+        self._run = run
 
     def state_dict(self) -> Any:
-        return self._sections
+        resolved = self._run.resolved()
+        del resolved["train"]["output_dir"]
+        return {name: resolved[name] for name in _SECTIONS}
+
+    def load_state_dict(self, state: Any) -> None:
+        # An override that was left out of the command would go unnoticed.
+        if changed := _changed_since(self._run, state):
+            logger.info("Changed since the checkpoint:\n  %s", "\n  ".join(changed.values()))
 
 
 def changed_settings(run: RunSettings, checkpoint: Checkpoint) -> dict[str, str]:
     """A phrase for each, by its dotted key."""
-    now, recorded = run.resolved(), checkpoint.callbacks.get("SettingsRecord.0")
+    return _changed_since(run, checkpoint.callbacks.get("SettingsRecord.0"))
+
+
+def _changed_since(run: RunSettings, recorded: dict[str, Any] | None) -> dict[str, str]:
+    now = run.resolved()
     # An earlier release's checkpoint has no record. Parsing gives a setting that was added since its default.
     stored = now | recorded if recorded else Path(run.train.output_dir) / "config.yaml"
     try:
