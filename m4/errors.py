@@ -1,10 +1,14 @@
 """The errors for mistakes that the user can mend, and for faults that may pass."""
 
 import errno
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
+
+from m4.urls import VARIABLE, Url, without_secrets
 
 _PASSING = {errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EROFS, errno.EAGAIN, errno.ENOMEM}
 _PASSING |= {errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
@@ -13,9 +17,16 @@ _PASSING |= {errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN
 class UsageError(ValueError):
     """Its message names the cause and the fix; the command prints it without a traceback."""
 
+    def __init__(self, *args: object) -> None:
+        # It may quote a record, an override or another library.
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
+
 
 class Outage(UsageError):
     """Storage or the network has failed, and the same work may succeed later."""
+
+    # The seconds for which the server asked us to wait, if it said.
+    asked_wait: float | None = None
 
 
 def is_passing(error: BaseException) -> bool:
@@ -23,6 +34,28 @@ def is_passing(error: BaseException) -> bool:
     if isinstance(error, Outage | ConnectionError | TimeoutError):
         return True
     return isinstance(error, OSError) and error.errno in _PASSING
+
+
+def check_is_whole(key: str, url: Url) -> None:
+    if url.is_redacted:
+        raise UsageError(
+            f"{key} is {url}, whose secret part was not stored. Give the whole URL again, with the override "
+            f"'{key}=URL' or in the environment variable {VARIABLE}."
+        )
+
+
+@contextmanager
+def keeping_secret(path: str) -> Iterator[None]:
+    """Around others' code that is given a URL's private form. An error that would show it is replaced."""
+    try:
+        yield
+    except Exception as error:
+        told = "".join(traceback.format_exception(error))
+        if not (isinstance(path, Url) and path.has_secret) or path.hidden_in(told) == told:
+            raise
+        kinds = (FileNotFoundError, PermissionError, ConnectionError, TimeoutError, OSError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+        raise (type(error) if isinstance(error, UsageError) else kind)(path.hidden_in(str(error))) from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

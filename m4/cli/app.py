@@ -1,5 +1,6 @@
 """The entry point. Commands import what they need when they run, so that `--help` is instant."""
 
+import io
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ import m4
 from m4.cli import chat, data, evaluate, export, generate, hub, init, plan, report, selftest, submit, train
 from m4.errors import UsageError
 from m4.progress import messages_shown
+from m4.urls import without_secrets
 
 SECONDS_FOR_THE_FIRST_RANK = 15
 
@@ -56,6 +58,9 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = [
         word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
     ]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As standard error does, for file names that are not UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -66,5 +71,5 @@ def main(arguments: list[str] | None = None) -> None:
             # The first rank says it, and must have done so before a launcher sees this one fail.
             time.sleep(SECONDS_FOR_THE_FIRST_RANK)
         else:
-            print(f"Error: {error}", file=sys.stderr)
+            print(without_secrets(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)
