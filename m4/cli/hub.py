@@ -11,7 +11,9 @@ Repo = Annotated[str, typer.Argument(help="The repository, as owner/name.")]
 def push(
     source: Annotated[Path, typer.Argument(help="A saved model, a checkpoint, or a run for its latest checkpoint.")],
     repo: Repo,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Push in public. Without it, a public repository is refused.")
+    ] = False,
     tag: Annotated[str | None, typer.Option(help="Default for a checkpoint: step-N.")] = None,
 ) -> None:
     """Send a model, or a run that can be resumed, to the hub."""

@@ -1,15 +1,19 @@
 """The hub's client, with its failures as one line each."""
 
+import logging
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from huggingface_hub import constants, errors, get_token
 from huggingface_hub.utils import httpx
 
 from m4.errors import Outage, UsageError, first_line
+from m4.waiting import Pauses, asked_wait
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SECONDS_BEFORE_RETRY = (1, 4)
@@ -49,12 +53,22 @@ def talking_about(repo: str, revision: str | None = None) -> Iterator[None]:
 
 def retried(repo: str, revision: str | None, call: Callable[[], T]) -> T:
     """The client tries only some of its requests again."""
-    for pause in () if constants.HF_HUB_OFFLINE else SECONDS_BEFORE_RETRY:
-        with suppress(Outage), talking_about(repo, revision):
-            return call()
+    return patiently(repo, revision, call, () if constants.HF_HUB_OFFLINE else SECONDS_BEFORE_RETRY)
+
+
+def patiently(repo: str, revision: str | None, call: Callable[[], T], own_pauses: Iterable[float] = ()) -> T:
+    """Waits for as long as the hub asks. A request that it refused so has changed nothing, and is safe to repeat."""
+    pauses = Pauses(own_pauses)
+    while True:
+        try:
+            with talking_about(repo, revision):
+                return call()
+        except Outage as error:
+            if (pause := pauses.next(error.asked_wait)) is None:
+                raise
+            if error.asked_wait is not None:
+                logger.warning("The hub is limiting requests for %s. Waiting %g s, as it asks.", repo, pause)
         time.sleep(pause)
-    with talking_about(repo, revision):
-        return call()
 
 
 def _explained(repo: str, error: BaseException) -> UsageError:
@@ -64,7 +78,8 @@ def _explained(repo: str, error: BaseException) -> UsageError:
     # The client wraps the answer that tells the cause.
     while error.__cause__ and not isinstance(error, errors.HfHubHTTPError | httpx.HTTPError):
         error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
     # Signed addresses carry credentials in their query.
     said = re.sub(r"\?\S+", "", getattr(error, "server_message", None) or "").strip().partition("\n")[0].rstrip(".")
     answer = f"{status}: {said}" if said else status
@@ -78,4 +93,8 @@ def _explained(repo: str, error: BaseException) -> UsageError:
         return UsageError(f"The hub refused a request about {repo} ({answer}).")
     cause = f"it answered {answer}" if status else re.sub(r"\?\S+", "", first_line(error))
     state = "is limiting your requests" if status == 429 else "cannot be reached or is unavailable"
-    return Outage(f"The hub {state} for {repo} ({cause}). Nothing here was changed; try again.")
+    asked = asked_wait(status, getattr(response, "headers", {}))
+    when = f" in {asked:.0f} s" if asked else ""
+    outage = Outage(f"The hub {state} for {repo} ({cause}). Nothing here was changed; try again{when}.")
+    outage.asked_wait = asked
+    return outage

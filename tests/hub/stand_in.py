@@ -22,8 +22,8 @@ def large_file(path, content):
 
 
 class Refusal(Exception):
-    def __init__(self, status, code="", message=""):
-        self.status, self.code, self.message = status, code, message
+    def __init__(self, status, code="", message="", headers=None):
+        self.status, self.code, self.message, self.headers = status, code, message, headers or {}
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
             status, content, self.extra = (
                 refusal.status,
                 {"error": refusal.message or refusal.code},
-                self.extra | {"X-Error-Code": refusal.code},
+                self.extra | refusal.headers | {"X-Error-Code": refusal.code},
             )
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)

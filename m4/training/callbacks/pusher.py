@@ -85,7 +85,8 @@ class BackgroundPusher(Callback):
                     job()
                     break
                 except Exception as error:
-                    if pause is None or not isinstance(error, Outage):
+                    # Where the hub said how long, the client has waited all that it can.
+                    if pause is None or not isinstance(error, Outage) or error.asked_wait is not None:
                         logger.warning("Could not push %s: %s", what, first_line(error))
                         break
                     time.sleep(pause)
