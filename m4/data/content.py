@@ -13,6 +13,7 @@ from typing import IO
 from m4.data import remote
 from m4.data.cache import Build, Cache
 from m4.data.places import Place
+from m4.urls import Url
 
 # What is made from a smaller file stays in memory.
 SMALL_BYTES = 2**20
@@ -29,9 +30,9 @@ class Content:
 
     @classmethod
     def of(cls, place: Place, cache: Cache) -> "Content":
-        """A remote file is fetched when it is first read."""
+        """A remote file is fetched when it is first read. It is the same one after its signature is renewed."""
         if place.is_remote:
-            key = f"{place.url} {remote.facts(place.url).version}"
+            key = f"{Url(place.url).without_credentials()} {remote.facts(place.url).version}"
             return cls(partial(cache.open, key, partial(remote.download, place.url)), key, cache)
         status = (path := Path(place.url)).stat()
         return cls(place.open, f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", cache)

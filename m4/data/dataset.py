@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from m4.data.document import BadRecord, Document
 from m4.data.places import Place
 from m4.errors import UsageError
+from m4.urls import without_secrets
 
 FETCHES_AT_ONCE = 4
 # Raised when the same files come to give other documents, or another order. A run keeps the one that it began with.
@@ -41,6 +42,9 @@ class Skip:
     # Its source's place in a mixture.
     source: int = 0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", without_secrets(self.reason))
+
     def as_json(self) -> dict[str, str]:
         return {"origin": self.origin, "reason": self.reason}
 
@@ -54,8 +58,12 @@ class Dataset:
     def __init__(self, format: str, shards: Sequence[Callable[[], Shard]], fingerprint: Callable[[], str]) -> None:
         self.format = format
         self.fingerprint = fingerprint
-        # A hash of every byte, where that is cheap.
+        # A hash of every byte or record, where that is cheap.
         self.whole_hash: Callable[[], str | None] = lambda: None
+        # Where records hold signed URLs, a hash that stays when the signatures are renewed.
+        self.unsigned_hash: Callable[[], str | None] = lambda: None
+        # For each of a sample of the records, a hash of the image files that it names, or "".
+        self.image_marks: Callable[[], list[str]] = list
         # The fields that were used and ignored in the records that have been read.
         self.fields: Callable[[], dict[str, list[str]]] = dict
         # The files that are read, but for the images that tables name. With tables, there is one for each shard.

@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -13,27 +13,38 @@ from braceexpand import braceexpand
 
 from m4.data import remote
 from m4.errors import UsageError, is_passing, some_of
+from m4.urls import Url, guarded, joined, private_form, split_query
 
 
 @dataclass(frozen=True, order=True)
 class Place:
     """Only a string: a file system's connection must not cross into a worker process."""
 
+    # A `Url` if it is remote.
     url: str
+    _private: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "url", guarded(self.url))
+        object.__setattr__(self, "_private", private_form(self.url))
 
     def __str__(self) -> str:
-        return remote.shown(self.url)
+        return str(self.url)
 
     def __truediv__(self, name: str) -> "Place":
-        return Place(f"{self.url.rstrip('/')}/{name}" if self.is_remote else os.fspath(Path(self.url, name)))
+        """A folder's signature holds for what is in it."""
+        if not self.is_remote:
+            return Place(os.fspath(Path(self.url, name)))
+        location, parameters = split_query(self._private)
+        return Place(joined(f"{location.rstrip('/')}/{name}", parameters))
 
     @property
     def is_remote(self) -> bool:
-        return "://" in self.url
+        return isinstance(self.url, Url)
 
     @property
     def name(self) -> str:
-        return PurePosixPath(str(self)).name
+        return PurePosixPath(self.url.location if isinstance(self.url, Url) else self.url).name
 
     @property
     def suffix(self) -> str:
@@ -43,7 +54,8 @@ class Place:
     @property
     def parent(self) -> "Place":
         if self.is_remote:
-            return Place(self.url.rstrip("/").rpartition("/")[0])
+            # A file's signature is not for its neighbours.
+            return Place(split_query(self._private)[0].rstrip("/").rpartition("/")[0])
         return self / ".." if self.name in ("", "..") else Place(os.fspath(Path(self.url).parent))
 
     def is_file(self) -> bool:
@@ -98,17 +110,17 @@ def is_litter(name: str) -> bool:
 
 def expand(pattern: str) -> list[Place]:
     """What a path, a glob or a brace pattern names. A brace pattern must be there in full."""
-    pattern = pattern.removeprefix("file://")
+    pattern = private_form(pattern).removeprefix("file://")
     whole = Place(pattern if "://" in pattern else os.fspath(Path(pattern).expanduser()))
     if not (whole.is_remote and set("{*") & set(pattern)) and (whole.is_file() or whole.is_dir()):
         return [whole]
     try:
-        alternatives = list(braceexpand(whole.url))
+        alternatives = list(braceexpand(private_form(whole.url)))
     except ValueError:
         return []
     places, absent = [], []
     for alternative in alternatives:
-        if glob.has_magic(remote.shown(alternative)):
+        if glob.has_magic(split_query(alternative)[0] if whole.is_remote else alternative):
             places += sorted(place for place in _matches(alternative) if not is_litter(place.name))
         elif len(alternatives) > 1:
             places.append(Place(alternative))

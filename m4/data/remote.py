@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
@@ -15,12 +15,17 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, httpx
 
 from m4.errors import UsageError, first_line
+from m4.urls import Url, private_form, without_secrets
+from m4.waiting import Pauses, asked_wait
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SECONDS_BEFORE_RETRY = (0.5, 2, 8, 30)
 SECONDS_OF_SILENCE = 60
+# For a record's image. Crawled records name many dead hosts, so only a server that asks for it is tried again.
+IMAGE_SECONDS_OF_SILENCE = 30
+IMAGE_SECONDS_OF_WAITING = 330
 # What file systems say that changes with a file's content.
 _VERSION_KEYS = ("size", "ETag", "etag", "mtime", "LastModified", "created", "blob_id", "md5Hash", "generation")
 
@@ -31,9 +36,22 @@ class Facts(NamedTuple):
     version: str
 
 
-def shown(url: str) -> str:
-    """Without the query, in which a signed address has its credentials."""
-    return url.partition("?")[0] if _is_web(url) else url
+class _Refusal(ConnectionError):
+    """It has the fields of aiohttp's error, which fsspec lets through."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(f"the server answered {status}")
+        self.status, self.headers = status, headers
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), ()
+    return True
+
+
+# They log each request's URL, for a program that has turned logging on.
+for _name in (httpx.__name__, "fsspec.http"):
+    logging.getLogger(_name).addFilter(_without_secrets)
 
 
 def facts(url: str) -> Facts:
@@ -69,6 +87,21 @@ def download(url: str, file: IO[bytes]) -> None:
     _retried(url, fetch)
 
 
+def fetch_image(url: str, limit: int) -> bytes:
+    """It stops once it has more than `limit` bytes."""
+
+    def fetch() -> bytes:
+        data = bytearray()
+        with _answer("GET", url, IMAGE_SECONDS_OF_SILENCE) as answer:
+            for piece in answer.iter_raw():
+                data += piece
+                if len(data) > limit:
+                    break
+        return bytes(data)
+
+    return _retried(url, fetch, Pauses((), IMAGE_SECONDS_OF_WAITING))
+
+
 def names_below(url: str) -> list[str]:
     system, root = _system(url)
     # An error at a folder further down would otherwise leave its files out.
@@ -87,23 +120,23 @@ def _is_web(url: str) -> bool:
 
 def _system(url: str) -> tuple[Any, str]:
     try:
-        return fsspec.url_to_fs(url, use_listings_cache=False)
+        return fsspec.url_to_fs(private_form(url), use_listings_cache=False)
     except (ImportError, ValueError) as error:
         hint = " In m4's folder, run: pip install '.[s3]'" if url.startswith("s3") else ""
-        raise UsageError(f"Cannot open {url}: {first_line(error)}.{hint}") from error
+        raise UsageError(f"Cannot open {url}: {Url(url).hidden_in(first_line(error))}.{hint}") from None
 
 
 @cache
 def _client(process: int) -> Any:
     """A connection must not cross into a worker."""
-    return httpx.Client(follow_redirects=True, timeout=SECONDS_OF_SILENCE, headers={"Accept-Encoding": "identity"})
+    return httpx.Client(follow_redirects=True, headers={"Accept-Encoding": "identity"})
 
 
 @contextmanager
-def _answer(method: str, url: str) -> Iterator[Any]:
+def _answer(method: str, url: str, timeout: float = SECONDS_OF_SILENCE) -> Iterator[Any]:
     """Not through fsspec, which reports any failure of a web server as a missing file."""
     headers = build_hf_headers() if url.startswith(f"{constants.ENDPOINT}/datasets/") else {}
-    with _client(os.getpid()).stream(method, url, headers=headers) as answer:
+    with _client(os.getpid()).stream(method, private_form(url), headers=headers, timeout=timeout) as answer:
         status = answer.status_code
         if status < 400:
             yield answer
@@ -113,26 +146,33 @@ def _answer(method: str, url: str) -> Iterator[Any]:
                 yield other
         elif status in (404, 410):
             raise FileNotFoundError(f"the server answered {status}")
+        elif status >= 500 or status in (408, 429):
+            raise _Refusal(status, answer.headers)
         else:
-            kind = ConnectionError if status >= 500 or status in (408, 429) else PermissionError
-            raise kind(f"the server answered {status}")
+            raise PermissionError(f"the server answered {status}")
 
 
-def _retried(url: str, call: Callable[[], T]) -> T:
-    """Its errors are the system's kind, so that they are not taken for a bad record."""
-    pauses = iter(SECONDS_BEFORE_RETRY)
+def _retried(address: str, call: Callable[[], T], pauses: Pauses | None = None) -> T:
+    """Its errors are the system's kind, so that they are not taken for a bad record.
+
+    They have no cause, since the libraries' own errors quote the URL.
+    """
+    url, pauses = Url(address), pauses or Pauses(SECONDS_BEFORE_RETRY)
     while True:
         try:
             return call()
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"{shown(url)} does not exist ({first_line(error)}).") from error
         except UsageError:
             raise
         except Exception as error:
+            said = url.hidden_in(first_line(error))
+            if isinstance(error, FileNotFoundError):
+                raise FileNotFoundError(f"{url} does not exist ({said}).") from None
             # Each file system has errors of its own, and they share no base.
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-                raise PermissionError(f"Cannot read {shown(url)}: {first_line(error)}.") from error
-            if (pause := next(pauses, None)) is None:
-                raise ConnectionError(f"Cannot fetch {shown(url)}: {first_line(error)}.") from error
-            logger.warning("Fetching %s failed (%s), and is tried again.", shown(url), first_line(error))
-            time.sleep(pause)
+                raise PermissionError(f"Cannot read {url}: {said}.") from None
+            asked = asked_wait(getattr(error, "status", None), getattr(error, "headers", None) or {})
+            if (pause := pauses.next(asked)) is None:
+                wish = f", and asks for a wait of {asked:.0f} s" if asked else ""
+                raise ConnectionError(f"Cannot fetch {url}: {said}{wish}.") from None
+        logger.warning("Fetching %s failed (%s), and is tried again in %g s.", url, said, pause)
+        time.sleep(pause)

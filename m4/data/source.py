@@ -14,9 +14,10 @@ from pydantic import (
     model_validator,
 )
 
+from m4 import files
 from m4.errors import UsageError
-from m4.models.settings import Location
 from m4.schema import Settings
+from m4.urls import Url, guarded, with_secrets
 
 IN_MEMORY = "in-memory:"
 
@@ -30,9 +31,15 @@ class InMemory(str):
         return self
 
 
+def _location(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"Give a path, not a {type(value).__name__}.")
+    return guarded(with_secrets(os.fspath(value)))
+
+
 def _path(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
-        return value if isinstance(value, InMemory) else os.fspath(value)
+        return value if isinstance(value, InMemory) else _location(value)
     if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")) or type(value) in (dict, bytes):
         raise UsageError(f"Give a path, a datasets.Dataset or a sequence of records, not a {type(value).__name__}.")
     path = InMemory(IN_MEMORY + type(value).__name__)
@@ -54,7 +61,7 @@ class SourceSettings(Settings):
     """What the loss of its tokens is multiplied by."""
     columns: dict[str, str] = {}
     """The fields' names where they are unusual, as in `{image: photo, text: alt}`."""
-    image_root: Location | None = None
+    image_root: Annotated[str, PlainValidator(_location), WithJsonSchema({"type": "string"})] | None = None
     """The folder that images' paths start from. Default: the table's, or `images/` or the split's folder near it."""
     split: str | None = None
     """Which part of data that has several. Default: `train`, or `validation` for a validation source."""
@@ -106,5 +113,9 @@ Sources = Annotated[list[SourceSettings], BeforeValidator(as_sources)]
 
 
 def source_names(sources: list[SourceSettings]) -> list[str]:
-    names = [source.name or source.path.rstrip("/").rsplit("/", 1)[-1] for source in sources]
+    names = [files.encodable(source.name or _end_of(source.path)) for source in sources]
     return [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
+
+
+def _end_of(path: str) -> str:
+    return path.short_name if isinstance(path, Url) else path.rstrip("/").rsplit("/", 1)[-1]

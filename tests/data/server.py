@@ -1,5 +1,6 @@
 """A web server on loopback that knows no ranges, counts what it sends, and fails on request."""
 
+import base64
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -10,11 +11,22 @@ class Handler(SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def send_head(self):
+        user = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
+        self.server.asked.append((self.path.lstrip("/"), user))
+        self.path = self.server.routes.get(self.path, self.path)
+        return super().send_head()
+
     def do_GET(self):
-        faults = self.server.faults.get(self.path.lstrip("/"))
+        faults = self.server.faults.get(self.path.lstrip("/").partition("?")[0])
         self.fault = faults.pop(0) if faults else None
         if isinstance(self.fault, int):
             return self.send_error(self.fault)
+        if isinstance(self.fault, dict):
+            self.send_response(429)
+            for name, value in (self.fault | {"Content-Length": 0}).items():
+                self.send_header(name, value)
+            return self.end_headers()
         return super().do_GET()
 
     def copyfile(self, source, outputfile):
@@ -26,9 +38,13 @@ class Handler(SimpleHTTPRequestHandler):
 
 @contextmanager
 def served(folder):
-    """`faults` has, by a file's name, what its next requests get: a status, or "drop" for half of it."""
+    """`faults` has, by a file's name, what its next requests get: a status, "drop" for half of it, or a 429's headers.
+
+    `asked` has each request's path and credentials. `routes` leads a path with its query to another file.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         server.url, server.faults, server.sent = f"http://127.0.0.1:{server.server_port}", {}, []
+        server.asked, server.routes = [], {}
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
