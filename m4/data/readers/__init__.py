@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, cast
 
 from m4.data.dataset import DATA_VERSION, Dataset, Shard
 from m4.data.document import BadRecord, Document
@@ -13,7 +13,8 @@ from m4.data.readers import detect
 from m4.data.readers.fields import find_columns
 from m4.data.readers.finder import PictureFinder
 from m4.data.readers.locate import Located, locate
-from m4.data.readers.memory import fingerprint_of
+from m4.data.readers.marks import document_marks, embed_images, has_signed_urls, image_marks, unsigned_hash
+from m4.data.readers.memory import fingerprint_of, whole_hash_of
 from m4.data.readers.prompts import with_answers
 from m4.data.readers.reading import reading
 from m4.data.readers.schemas import SCHEMAS, detect_schema
@@ -24,7 +25,8 @@ from m4.data.readers.table import Options, Record, Table, UnreadableFile
 from m4.data.readers.usage import FieldUsage
 from m4.data.settings import DataSettings, Limits
 from m4.data.source import InMemory, SourceSettings
-from m4.errors import UsageError, suggestion
+from m4.errors import UsageError, check_is_whole, keeping_secret, suggestion
+from m4.urls import guarded, private_form, urls_among
 
 Reader = Callable[[str], Sequence[Document]]
 _REGISTERED: dict[str, Reader] = {}
@@ -55,7 +57,11 @@ def open_dataset(
     if source.path.startswith("builtin:"):
         return open_shapes(source.path)
     if isinstance(source.path, InMemory) and _holds_documents(documents := source.path.records):
-        return Dataset("documents", [partial(ListShard, source.path, documents)], partial(fingerprint_of, documents))
+        return _of_documents(source.path, documents)
+    # A copy or an assignment has not been through the settings' checks.
+    source = source.model_copy(update={"path": guarded(source.path)})
+    for key, url in urls_among({"path": source.path, "image_root": source.image_root}):
+        check_is_whole(key, url)
     options = Options(source, limits or Limits(), default_split, prompts, data_version == 1, data_version)
     for entry_point in entry_points(group="m4.readers", name=source.format or ""):
         _REGISTERED.setdefault(entry_point.name, entry_point.load())
@@ -100,10 +106,22 @@ def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:
 
     name = getattr(table, "layout", "") or f"{found.kind}/{schema}"
     dataset = Dataset(name, [partial(shard, index) for index in range(len(found.openers))], found.fingerprint)
-    dataset.whole_hash, dataset.fields = partial(whole_hash, found.files), usage.report
-    dataset.files = found.files
+    dataset.whole_hash = found.whole_hash or partial(whole_hash, found.files)
+    dataset.files, dataset.fields = found.files, usage.report
+    # Of remote tables, only one is sure to be here.
+    sampled = [lambda: table] if table.place.is_remote else found.openers
+    if found.kind not in ("tar", "sidecars") and not embed_images(records):
+        dataset.image_marks = partial(image_marks, sampled, partial(PictureFinder, columns=columns, options=options))
+    if source.fetch_urls and has_signed_urls(records):
+        dataset.unsigned_hash = partial(unsigned_hash, found.openers)
     if found.kind != "sidecars" and found.files and found.files[0].is_remote:
         dataset.fetch = lambda index: options.content_of(found.files[index]).open().close()
+    return dataset
+
+
+def _of_documents(name: str, documents: Sequence[Document]) -> Dataset:
+    dataset = Dataset("documents", [partial(ListShard, name, documents)], partial(fingerprint_of, documents))
+    dataset.whole_hash, dataset.image_marks = partial(whole_hash_of, documents), partial(document_marks, documents)
     return dataset
 
 
@@ -137,6 +155,10 @@ def _registered(options: Options) -> Dataset:
         files = [file for p in places for file in ([p / name for name in p.walk()] if p.is_dir() else [p])]
         return fingerprint(files, options.content_of) if files else source.path
 
-    return Dataset(
-        format, [partial(lambda name: ListShard(name, _REGISTERED[format](name)), n) for n in names], identify
-    )
+    def shard(name: str) -> ListShard:
+        with keeping_secret(name):
+            return ListShard(name, _REGISTERED[format](private_form(name)))
+
+    dataset = Dataset(format, [partial(shard, name) for name in names], identify)
+    dataset.image_marks = lambda: document_marks(cast(ListShard, dataset.shard(0)).documents)
+    return dataset

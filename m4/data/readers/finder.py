@@ -6,21 +6,19 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cached_property, partial
-from http.client import HTTPException
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.request import urlopen
 
 from PIL import Image
 
+from m4.data import remote
 from m4.data.document import BadRecord, Picture, Video, named
 from m4.data.places import Place
 from m4.data.readers.fields import field_name, looks_like_picture
-from m4.data.readers.table import PICTURE_SUFFIXES, Options, Table
+from m4.data.readers.table import PICTURE_SUFFIXES, Options, Record, Table
 from m4.processing.video import VIDEO_SUFFIXES
-
-FETCH_SECONDS = 30
+from m4.urls import Url, private_form, split_query
 
 
 class PictureFinder:
@@ -66,44 +64,47 @@ class PictureFinder:
                 raise BadRecord("Its picture is not valid base64.") from None
         if "://" in name:
             if not (self.options.source.fetch_urls and name.startswith(("http://", "https://"))):
-                raise BadRecord(f"Its picture is the URL {name:.100}. Download the pictures, or set fetch_urls: true.")
-            return Picture(named(name, partial(self._fetch, name)))
+                raise BadRecord(
+                    f"Its picture is the URL {Url(name):.100}. Download the pictures, or set fetch_urls: true."
+                )
+            return Picture(named(name, partial(self._fetch, Url(name))))
         place = self.root / name.replace("\\", "/")
         if place.is_remote:
             return Picture(named(name, partial(_read_remote, place)))
         if not place.is_file():
-            raise BadRecord(f"{place} does not exist.")
+            # It may be a signed URL without its host.
+            raise BadRecord(f"{split_query(place.url)[0]} does not exist.")
         return Picture(Path(place.url))
 
     @cached_property
     def root(self) -> Place:
         """Beside the table, or where COCO and LLaVA usually keep their pictures."""
-        if self.options.source.image_root:
-            return Place(os.path.expanduser(self.options.source.image_root))  # noqa: PTH111 (it may be a URL)
+        if root := self.options.source.image_root:
+            return Place(os.path.expanduser(private_form(root)))  # noqa: PTH111 (it may be a URL)
         here, stem = self.table.place.parent, self.table.place.name.partition(".")[0]
         folders = ["images", "Images", "videos", stem, *re.findall(r"(?:train|val|test)\d*", stem)]
         guesses = [here, *(here / name for name in folders), here.parent, *(here.parent / name for name in folders)]
-        names = list(islice(self._first_paths(), 40))
+        names = list(islice((name for record in self.table.head() for name in self.names_in(record)), 40))
 
         def has(place: Place) -> bool:
             return place.is_file() or ("video" in self.columns and not place.suffix and place.is_dir())
 
         return next((guess for guess in guesses if any(has(guess / name) for name in names if name)), here)
 
-    def _first_paths(self) -> Iterator[str]:
+    def names_in(self, record: Record) -> Iterator[str]:
+        """The paths of the files that a record names, from `root`."""
         nested = [self.columns.get(role) for role in ("messages", "conversations", "prompt", "image_info")]
-        for name, value in ((field_name(key), value) for record in self.table.head() for key, value in record.items()):
+        for name, value in ((field_name(key), value) for key, value in record.items()):
             is_direct = name in map(self.columns.get, ("image", "images", "video"))
             for text in _strings_in(value) if is_direct or name in nested else ():
                 if "://" not in text and len(text) < 1000 and (is_direct or looks_like_picture(text)):
                     yield text.strip().replace("\\", "/")
 
-    def _fetch(self, url: str) -> bytes:
+    def _fetch(self, url: Url) -> bytes:
         try:
-            with urlopen(url, timeout=FETCH_SECONDS) as response:
-                data = response.read(self.options.limits.max_record_bytes + 1)
-        except (OSError, ValueError, HTTPException) as error:
-            raise BadRecord(f"Cannot fetch {url:.100}: {error}") from error
+            data = remote.fetch_image(url, self.options.limits.max_record_bytes)
+        except OSError as error:
+            raise BadRecord(f"{error!s:.400}") from None
         self.options.check_size(len(data))
         return data
 
@@ -116,6 +117,10 @@ def _numbers_by_value(name: str) -> list[str]:
 def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
+    if isinstance(value, Path):
+        yield str(value.absolute())
+    if isinstance(value, dict) and value.get("bytes"):
+        return
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _strings_in(inner)
 

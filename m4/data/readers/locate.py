@@ -15,11 +15,12 @@ from m4.data.places import Place, expand, is_litter
 from m4.data.readers import detect, splits
 from m4.data.readers.arrow import DatasetsTable
 from m4.data.readers.bundles import FolderTable, is_picture
-from m4.data.readers.memory import RecordsTable
+from m4.data.readers.memory import RecordsTable, whole_hash_of
 from m4.data.readers.table import Options, Table
 from m4.data.source import IN_MEMORY, InMemory
 from m4.errors import UsageError
 from m4.hub.client import retried
+from m4.urls import Url
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Located:
     files: list[Place] = field(default_factory=list)
     # Whether the files were chosen as one split's.
     is_split: bool = False
+    # Of a source that has no files.
+    whole_hash: Callable[[], str] | None = None
 
 
 def locate(options: Options, kind: str | None) -> Located:
@@ -48,7 +51,7 @@ def locate(options: Options, kind: str | None) -> Located:
         return found
     if kind == "datasets" or saved or on_hub:
         table = DatasetsTable(Place(path), options)
-        return Located("datasets", [lambda: table], table.fingerprint)
+        return Located("datasets", [lambda: table], table.fingerprint, whole_hash=_hasher(table))
     if not places:
         raise UsageError(f"There is no data at {Place(path)}: no such file or folder.")
     if len(places) > 1 and not options.as_first_release:
@@ -90,10 +93,13 @@ def _of_files(files: list[Place], options: Options, kind: str | None, is_split: 
 def _chosen_among(places: list[Place], options: Options) -> tuple[list[Place], bool]:
     """Of what a pattern names. The part of their paths that they share says nothing."""
     root = os.path.commonprefix([str(place) for place in places]).rpartition("/")[0]  # noqa: RUF071
-    named = {place.url.removeprefix(root).lstrip("/"): place for place in places}
-    are_tables = not any(map(is_picture, named))
-    names = splits.of_subset(Place(root), list(named), options.source.subset)
-    names, is_split = splits.of_split(Place(options.source.path), names, options, are_tables=are_tables)
+    shown = {str(place).removeprefix(root).lstrip("/"): place for place in places}
+    are_tables = not any(map(is_picture, shown))
+    places = [shown[name] for name in splits.of_subset(Place(root), list(shown), options.source.subset)]
+    # A query may name the split. No message has these names.
+    urls = (Url(place.url).without_credentials() if place.is_remote else place.url for place in places)
+    named = {url.removeprefix(root).lstrip("/"): place for url, place in zip(urls, places, strict=True)}
+    names, is_split = splits.of_split(Place(options.source.path), list(named), options, are_tables=are_tables)
     return [named[name] for name in names], is_split
 
 
@@ -152,4 +158,10 @@ def _in_memory(path: str, options: Options) -> Located:
         type(records).__module__.startswith("datasets.") and getattr(records, "format", {}).get("type") != "custom"
     )
     table = DatasetsTable(Place(path), options, records) if is_arrow else RecordsTable(path, records)
-    return Located("memory", [lambda: table], table.fingerprint, is_split=is_split)
+    return Located("memory", [lambda: table], table.fingerprint, is_split=is_split, whole_hash=_hasher(table))
+
+
+def _hasher(table: DatasetsTable | RecordsTable) -> Callable[[], str]:
+    if isinstance(table, DatasetsTable):
+        return partial(whole_hash_of, table.rows, is_lazy=False)
+    return partial(whole_hash_of, table.records)

@@ -1,7 +1,9 @@
 """Records that a program holds: dicts with the fields of any layout."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,12 @@ from torch import Tensor
 from m4.data.document import BadRecord, Document, Picture
 from m4.data.places import Place
 from m4.data.readers.table import Record, Table
+from m4.errors import UsageError
 from m4.processing.images import load_image
 
 SAMPLED_RECORDS = 256
+# The closer look takes so many, or fewer of a sequence that may make each on demand. It ends after so many bytes.
+HASHED_RECORDS, HASHED_LAZY_RECORDS, HASHED_BYTES = 20_000, 1024, 2**28
 
 
 class RecordsTable(Table):
@@ -46,6 +51,41 @@ def fingerprint_of(records: Any) -> str:
         for piece in _content(_plain(records[index])):
             digest.update(piece)
     return digest.hexdigest()
+
+
+def whole_hash_of(records: Any, *, is_lazy: bool | None = None) -> str:
+    """All of a small source. Of a larger one a seeded choice, which no pattern of changes can fall between."""
+    is_lazy = not isinstance(records, list | tuple) if is_lazy is None else is_lazy
+    count = min(len(records), HASHED_LAZY_RECORDS if is_lazy else HASHED_RECORDS)
+
+    def values() -> Iterator[Any]:
+        for index in _seeded_choice(len(records), count):
+            with suppress(UsageError):
+                record = records[index]
+                # A row of an Arrow data set is a table.
+                yield _plain(record.to_pylist() if hasattr(record, "to_pylist") else record)
+
+    return hash_of(values())
+
+
+def hash_of(values: Iterable[Any]) -> str:
+    digest, size = hashlib.sha256(), 0
+    for value in values:
+        more = [value.answers, value.choices] if isinstance(value, Document) else []
+        for piece in _content([value, *map(list, more)]):
+            digest.update(b"%d " % len(piece) + piece)
+            size += len(piece)
+        if size > HASHED_BYTES:
+            break
+    return digest.hexdigest()
+
+
+def _seeded_choice(length: int, count: int) -> list[int]:
+    """Only `random()` is promised to give the same in every version of Python."""
+    draw = random.Random(0).random
+    return (
+        sorted(range(length), key=lambda _: draw()) if count == length else [int(draw() * length) for _ in range(count)]
+    )
 
 
 def _plain(value: Any) -> Any:

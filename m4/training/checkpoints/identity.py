@@ -1,6 +1,7 @@
 """What a run must keep to resume: the settings and the files that decide its model and its data order."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from m4.data.content import Content
 from m4.data.dataset import Dataset
 from m4.data.fingerprints import fingerprint
 from m4.data.places import Place
+from m4.data.source import SourceSettings
 from m4.errors import UsageError
 from m4.models.config import CODE_KEYS
 from m4.models.settings import ModelSettings
@@ -19,6 +21,9 @@ from m4.training.config.settings import RunSettings
 _NAMED_MODELS = ("pretrained", "language_model_name", "vision_model_name", "tokenizer_name")
 # The two deal the records out in different orders.
 _LENGTH = "The run's measure of length"
+# What is known of a source's content.
+_PARTS = ("", ".files", ".unsigned", ".images")
+_OF_A_SOURCES_CONTENT = re.compile(rf"(data\.train\.\d+)({'|'.join(map(re.escape, _PARTS))})")
 
 
 def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
@@ -31,16 +36,30 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
         if name := identity.get(key):
             identity[key] = own_name_of(name)
     for index, (source, dataset) in enumerate(zip(run.data.train, datasets, strict=True)):
-        identity[f"data.train.{index}"] = {"name": source.path, "content": dataset.fingerprint()}
-        if whole := dataset.whole_hash():
-            identity[f"data.train.{index}.files"] = {"name": source.path, "content": whole}
-        identity |= {f"data.train.{index}.{key}": value for key, value in source.ordering().items()}
+        identity |= {f"data.train.{index}{part}": value for part, value in source_identity(source, dataset).items()}
     identity["data.train"] = f"{len(datasets)} sources"
     identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
     identity |= {f"train.{key}": getattr(run.train, key) for key in ("global_batch_size", "seed")}
     identity["train.optimizer"] = own_name_of(run.train.optimizer)
     identity[_LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
     return json.loads(json.dumps(identity))
+
+
+def source_identity(source: SourceSettings, dataset: Dataset) -> dict[str, Any]:
+    """What decides a source's documents. Compare two with `is_same_source`."""
+    parts: dict[str, Any] = {"": {"name": str(source.path), "content": str(dataset.fingerprint())}}
+    if whole := dataset.whole_hash():
+        parts[".files"] = {"name": str(source.path), "content": whole}
+    if unsigned := dataset.unsigned_hash():
+        parts[".unsigned"] = unsigned
+    if marks := dataset.image_marks():
+        parts[".images"] = ",".join(marks)
+    return parts | {f".{key}": value for key, value in source.ordering().items()}
+
+
+def is_same_source(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    settings = (before.keys() & now.keys()) - set(_PARTS)
+    return not _changed_source("", before, now) and all(before[key] == now[key] for key in settings)
 
 
 def _content_of(folder: Path, run: RunSettings) -> str | None:
@@ -62,12 +81,11 @@ def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
     before, now = defaults | later | before, later | now
     for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
         old, new = before.get(key), now.get(key)
+        if found := _OF_A_SOURCES_CONTENT.fullmatch(key):
+            differences += _changed_source(found[1], before, now) if key == found[1] else []
+            continue
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"name", "content"}:
-            if old["content"] and new["content"]:
-                if old["content"] != new["content"]:
-                    differences.append(f"{key}: the content of {new['name']} is not what {old['name']} held")
-            elif old["name"] != new["name"]:
-                differences.append(f"{key} was {old['name']!r} and is {new['name']!r}")
+            differences += _changed_content(key, old, new)
         elif old != new:
             differences.append(f"{key} was {old!r} and is {new!r}")
     if differences:
@@ -75,3 +93,26 @@ def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
             f"{folder} holds a different run:\n  " + "\n  ".join(sorted(differences)) + "\nRestore those settings, or "
             "choose another output_dir (with model.pretrained to start from this run's weights)."
         )
+
+
+def _changed_content(key: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    if old["content"] and new["content"]:
+        changed = old["content"] != new["content"]
+        return [f"{key}: the content of {new['name']} is not what {old['name']} held"] * changed
+    return [f"{key} was {old['name']!r} and is {new['name']!r}"] * (old["name"] != new["name"])
+
+
+def _changed_source(key: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """An earlier release's checkpoint has only some of the parts."""
+    shared = before.keys() & now.keys()
+    parts = {part: (before[key + part], now[key + part]) for part in _PARTS if key + part in shared}
+    is_renewed = ".unsigned" in parts and len(set(parts[".unsigned"])) == 1
+    for part in () if is_renewed else ("", ".files"):
+        if part in parts and (changed := _changed_content(key + part, *parts[part])):
+            return changed
+    # An image that is missing at either time says nothing.
+    marks = zip(*(each.split(",") for each in parts.get(".images", ("", ""))), strict=False)
+    compared = [old != new for old, new in marks if old and new]
+    if not any(compared):
+        return []
+    return [f"{key}: of {len(compared)} records that were compared, {sum(compared)} name images with other content now"]
