@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import Annotated
 
@@ -18,11 +19,11 @@ def submit(
     from m4.training.config.file import load_run
 
     changes = [*(overrides or []), *([f"slurm.nodes={nodes}"] if nodes else [])]
-    script = slurm.write_job(load_run(config, changes, trust_remote_code), config, changes)
+    job = slurm.write_job(load_run(config, changes, trust_remote_code), config, changes)
     if dry_run:
-        print(script.read_text("utf-8"), end="")
-        print(f"Not submitted: {script}", file=sys.stderr)
+        print(os.fsdecode(job.script.read_bytes()), end="")
+        print(f"Not submitted: {job.script}{'.' * bool(job.urls)}{slurm.by_hand(job)}", file=sys.stderr)
     else:
-        job = slurm.submit(script)
-        print(f"Submitted batch job {job}")
-        print(f"Its log will be {script.with_name(f'{job}.log')}", file=sys.stderr)
+        number = slurm.submit(job)
+        print(f"Submitted batch job {number}")
+        print(f"Its log will be {job.script.with_name(f'{number}.log')}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """TensorBoard and Weights & Biases, through accelerate's trackers."""
 
+import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from m4.errors import extra
 from m4.training.callbacks import Callback
 from m4.training.config.settings import RunSettings
 from m4.training.trainer import Trainer
+from m4.urls import urls_in
 
 
 def check_trackers(run: RunSettings) -> None:
@@ -30,7 +32,10 @@ class Trackers(Callback):
             saved = folder / ".wandb_id"
             if not saved.exists():
                 saved.write_text(uuid.uuid4().hex[:12])
-            options = {"name": folder.name, "dir": folder, "id": saved.read_text(), "resume": "allow"}
+            options: dict[str, Any] = {"name": folder.name, "dir": folder, "id": saved.read_text(), "resume": "allow"}
+            if any(url.has_secret for word in sys.argv for url in urls_in(word)):
+                # Its metadata has the command line.
+                options["settings"] = {"x_disable_meta": True}
             config = {section: run.settings.resolved()[section] for section in ("model", "data", "train")}
             self._trackers.append(tracking.WandBTracker(settings.tracker_project, config=config, **options))
         for tracker in self._trackers:

@@ -1,11 +1,14 @@
 """A SLURM job for a run: it saves before the time limit or on pre-emption, and requeues itself."""
 
 import hashlib
+import json
+import os
 import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,11 +17,14 @@ from m4 import files
 from m4.errors import UsageError
 from m4.training.checkpoints.run_folder import check_is_ours
 from m4.training.config.settings import RunSettings
+from m4.urls import VARIABLE, Url, urls_in, with_public, without_secrets
 
 CPUS_PER_GPU = 8
 
 
-def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, python: str) -> str:
+def job_script(
+    run: RunSettings, arguments: Sequence[str], workdir: str, python: str, *, has_secrets: bool = False
+) -> str:
     """`arguments` are those of `vloom train`. Only `slurm.setup` is shell; every other value stays text."""
     slurm, folder = run.slurm, run.train.output_dir
     limit = _seconds(slurm.time) if slurm.time else 0
@@ -39,12 +45,15 @@ def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, python:
         # A short job must not spend most of its time being told to stop.
         "signal": f"B:USR1@{min(slurm.save_seconds, limit // 3 or slurm.save_seconds)}",
     }
+    options |= slurm.options
+    if has_secrets and options.get("export"):
+        options["export"] = _exporting_urls(str(options["export"]))
     environment = Environment(
         loader=PackageLoader("m4.training.cluster", "."), trim_blocks=True, undefined=StrictUndefined
     )
     environment.filters["quote"] = shlex.quote
     return environment.get_template("job.sbatch.jinja").render(
-        directives=[_directive(name, value) for name, value in (options | slurm.options).items() if value],
+        directives=[_directive(name, value) for name, value in options.items() if value],
         workdir=workdir,
         setup=slurm.setup,
         run=folder,
@@ -57,30 +66,59 @@ def job_script(run: RunSettings, arguments: Sequence[str], workdir: str, python:
     )
 
 
-def write_job(run: RunSettings, config: Path, overrides: Sequence[str]) -> Path:
+@dataclass(frozen=True)
+class Job:
+    script: Path
+    # Those with a secret, which no file has. SLURM keeps them in the job's environment, through its requeues too.
+    urls: list[Url]
+
+
+def write_job(run: RunSettings, config: Path, overrides: Sequence[str]) -> Job:
     """The job keeps a copy of the config, so that editing yours does not change one that is queued."""
     content, overrides = config.read_bytes(), [*overrides, *(["--trust-remote-code"] if run.trusted else [])]
+    urls = [url for url in run.urls().values() if url.has_secret]
+    text = content.decode(json.detect_encoding(content))
+    # Others may stand in a comment, within a longer text, or in a setting that is overridden.
+    others = [url for each in (text, *overrides) for url in urls_in(with_public(each, urls)) if url.has_secret]
+    if urls := [*others, *urls]:
+        content, overrides = without_secrets(text, urls).encode(), [without_secrets(each, urls) for each in overrides]
     name = hashlib.sha256(content + repr((overrides, run.slurm)).encode()).hexdigest()[:8]
     folder = Path(run.train.output_dir, "slurm")
     check_is_ours(folder.parent)
-    script = job_script(run, [str(folder.absolute() / f"{name}.yaml"), *overrides], str(Path.cwd()), sys.executable)
+    arguments = [str(folder.absolute() / f"{name}.yaml"), *overrides]
+    script = job_script(run, arguments, str(Path.cwd()), sys.executable, has_secrets=bool(urls))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.yaml").write_bytes(content)
-    files.write_text(folder / f"{name}.sbatch", script)
-    return folder / f"{name}.sbatch"
+    files.write_bytes(folder / f"{name}.sbatch", os.fsencode(script))
+    return Job(folder / f"{name}.sbatch", urls)
 
 
-def submit(script: Path) -> str:
+def by_hand(job: Job) -> str:
+    """What someone must know who submits the script themselves."""
+    return f" Its URLs have secrets, so first put them in {VARIABLE}, one a line." if job.urls else ""
+
+
+def submit(job: Job) -> str:
     """Returns the job's id."""
+    script, environment = job.script, dict(os.environ)
+    if job.urls:
+        environment[VARIABLE] = "\n".join(url.private for url in job.urls)
+        if "SBATCH_EXPORT" in environment:
+            environment["SBATCH_EXPORT"] = _exporting_urls(environment["SBATCH_EXPORT"])
     try:
         result = subprocess.run(
-            ["sbatch", "--parsable", script.absolute()], capture_output=True, text=True, check=False
+            ["sbatch", "--parsable", script.absolute()], capture_output=True, text=True, check=False, env=environment
         )
     except FileNotFoundError:
-        raise UsageError(f"sbatch is not on the PATH. On the cluster, submit {script}.") from None
+        raise UsageError(f"sbatch is not on the PATH. On the cluster, submit {script}.{by_hand(job)}") from None
     if result.returncode:
         raise UsageError(f"sbatch refused {script}: {result.stderr.strip()}")
     return result.stdout.strip().partition(";")[0]
+
+
+def _exporting_urls(export: str) -> str:
+    """A value of sbatch's --export that lets them through."""
+    return VARIABLE if export.upper() in ("NONE", "NIL") else f"{export},{VARIABLE}"
 
 
 def _directive(name: str, value: object) -> str:

@@ -15,9 +15,11 @@ from pydantic import (
 
 from m4.code import Code
 from m4.data.settings import DataSettings
+from m4.errors import check_is_whole
 from m4.models.settings import JsonParams, Location, ModelSettings
 from m4.schema import Settings
 from m4.training.config.train import TrainSettings
+from m4.urls import Url, each_string, public_values, urls_among, with_secrets
 
 FORMAT_VERSION = 1
 
@@ -110,7 +112,7 @@ class HubSettings(Settings):
     keep: PositiveInt | None = None
     """Keep only so many checkpoints there. The weights of older ones are deleted for good. Default: all are kept."""
     private: bool = True
-    """For a repository that does not exist yet."""
+    """A new repository is made private, and one that is public is refused."""
 
 
 class RunSettings(Settings):
@@ -136,6 +138,11 @@ class RunSettings(Settings):
                 "`hf auth login` or set HF_TOKEN in your shell."
             )
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_urls(cls, values: Any) -> Any:
+        return each_string(values, with_secrets)
 
     @model_validator(mode="after")
     def _quantised_weights_are_whole(self) -> Self:
@@ -168,12 +175,17 @@ class RunSettings(Settings):
         }
         return {key: code for key, code in found.items() if isinstance(code, Code)}
 
+    def urls(self) -> dict[str, Url]:
+        """By the settings that name them."""
+        return dict(urls_among(self.model_dump()))
+
+    def check_urls(self) -> None:
+        for key, url in self.urls().items():
+            check_is_whole(key, url)
+
     def resolved(self) -> dict[str, Any]:
-        """Every value, in the form of a config file."""
+        """Every value, in the form of a config file. A URL has its public form."""
         model = self.model.chosen() | self.model.model_dump(include={"pretrained", "lora"}, exclude_none=True)
+        values = self.model_dump(mode="json", exclude=None if self.pulled_from else {"pulled_from"}) | {"model": model}
         # Through JSON, names of code become plain text.
-        return json.loads(
-            json.dumps(
-                self.model_dump(mode="json", exclude=None if self.pulled_from else {"pulled_from"}) | {"model": model}
-            )
-        )
+        return public_values(json.loads(json.dumps(values)))
