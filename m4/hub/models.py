@@ -11,7 +11,10 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from m4.errors import UsageError
+from m4.files import encodable
 from m4.hub.upload import Destination, files_in
+from m4.old_secrets import OldSecrets
+from m4.urls import Url, is_url
 
 # How a model was trained, beside its weights.
 TRAINING_FILE = "training.json"
@@ -28,18 +31,31 @@ _SHOWN = (
 
 
 def public_name(name: str) -> str:
-    """A hub id as it is; of a path, only the end."""
-    return name if is_hub_id(name) or name.startswith(("timm:", "builtin:")) else Path(name).name
+    """A hub id as it is; of a path or a URL, only the end."""
+    if is_hub_id(name) or name.startswith(("timm:", "builtin:")):
+        return name
+    return encodable(Url(name).short_name if is_url(name) else Path(name).name)
 
 
 def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"[\w-]+/[\w.-]+", name)) and not Path(name).exists()
 
 
+def read_training(folder: Path) -> dict[str, Any] | None:
+    """How a saved model was trained, if it says."""
+    if not (folder / TRAINING_FILE).is_file():
+        return None
+    return _old_secrets(folder).training(json.loads((folder / TRAINING_FILE).read_bytes()))
+
+
+def _old_secrets(folder: Path) -> OldSecrets:
+    """A model may lie in its run's folder, or have been pulled with its run."""
+    return OldSecrets(folder if (folder / "config.yaml").exists() else folder.resolve().parent)
+
+
 def model_card(folder: Path, repo: str, *, is_checkpoint: bool = False, training: dict[str, Any] | None = None) -> str:
     config = json.loads((folder / "config.json").read_bytes())
-    if training is None and (folder / TRAINING_FILE).exists():
-        training = json.loads((folder / TRAINING_FILE).read_bytes())
+    training = training or read_training(folder)
     roles = {"base_model_name": "Fine-tuned from", "language_model_name": "Language model"}
     bases = {label: config[key] for key, label in (roles | {"vision_model_name": "Encoder"}).items() if config.get(key)}
     header = {
@@ -78,6 +94,8 @@ def push_model(folder: Path, destination: Destination, message: str | None = Non
     has_weights = any(name.endswith(".safetensors") for name in files)
     if not (has_weights and "config.json" in files) and "processor_config.json" not in files:
         raise UsageError(f"{folder} holds no saved model, checkpoint or run.")
+    old = _old_secrets(folder)
+    files |= {name: public for name in files if (public := old.file(folder / name))}
     destination = replace(destination, repo=destination.create())
     own_card = "README.md" in files and CARD_MARK.encode() not in (folder / "README.md").read_bytes()
     if has_weights and not own_card:
@@ -99,7 +117,7 @@ def push_saved(saveable: Any, repo_id: str, options: dict[str, Any]) -> str:
     known = {name: options.pop(name, None) for name in ("private", "revision", "token", "commit_message", "tag")}
     if options.pop("create_pr", False):
         raise UsageError("create_pr is not supported. Push to a branch with revision=.")
-    destination = Destination(repo_id, known["private"] is not False, known["revision"], known["token"])
+    destination = Destination(repo_id, known["private"], known["revision"], known["token"])
     with TemporaryDirectory() as scratch:
         saveable.save_pretrained(scratch, **options)
         # Of the ranks of a sharded model, only the first has written anything.

@@ -17,6 +17,7 @@ from m4.distributed import ranks, zero
 from m4.distributed.background import Background
 from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
+from m4.old_secrets import OldSecrets
 from m4.training import adapters
 from m4.training.checkpoints import references, tensor_store
 from m4.training.checkpoints.optimizer_state import restore_optimizer, save_optimizer
@@ -79,7 +80,7 @@ class Checkpoint:
     @classmethod
     def _read(cls, store: Store) -> "Checkpoint":
         folder = store.folder
-        state = json.loads((folder / STATE_FILE).read_bytes())
+        state = OldSecrets(folder.absolute().parent.parent).state(json.loads((folder / STATE_FILE).read_bytes()))
         frozen_folder = folder.absolute().parent.parent / "frozen"
         try:
             frozen = Store.open(frozen_folder)

@@ -12,6 +12,7 @@ from m4.code import own_name_of
 from m4.distributed import ranks
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
+from m4.models.stock.layout import LAYOUT_FILE, as_they_came
 from m4.training.checkpoints import references
 from m4.training.checkpoints.as_model import CONFIG_FILE
 from m4.training.checkpoints.checkpoint import Checkpoint
@@ -26,7 +27,7 @@ SMALLEST_FILE_BYTES = 2**26
 
 def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     """Every rank calls this. No model is built: each rank copies a share of the tensors, a file's worth at a time."""
-    weights, partial = checkpoint.weights(), files.partial_path(out)
+    weights, partial = as_they_came(checkpoint.weights(), checkpoint.frozen.folder), files.partial_path(out)
     names = list(weights.file_of)
     mine = names[ranks.rank() :: ranks.world_size()]
     sizes = ranks.interleaved(ranks.on_each(lambda: [weights.read(name).nbytes for name in mine]))
@@ -94,7 +95,7 @@ def _description(checkpoint: Checkpoint) -> list[Path]:
     found = {
         name: frozen.folder / name
         for name in frozen.hashes
-        if not name.endswith((".safetensors", ".py", references.FILE))
+        if not name.endswith((".safetensors", ".py", references.FILE, LAYOUT_FILE))
     }
     if CONFIG_FILE in own.hashes:
         code = json.loads((own.folder / CONFIG_FILE).read_bytes())["code_files"]
@@ -102,8 +103,8 @@ def _description(checkpoint: Checkpoint) -> list[Path]:
     return list(found.values())
 
 
-def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
-    """For a model card. It names no path on this machine."""
+def training_summary(run_folder: Path, step: int, shard_sizes: list[list[int]] | None) -> dict[str, Any] | None:
+    """For a model card. It names no path on this machine. `shard_sizes` are those of a run of epochs."""
     if not (run_folder / "config.yaml").is_file():
         return None
     run = read_run(run_folder / "config.yaml")
@@ -113,11 +114,16 @@ def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
         include={"global_batch_size", "epochs", "lr", "schedule", "weight_decay", "precision", "seed"},
         exclude_none=True,
     )
+    weights = [source.weight for source in run.data.train]
+    if shard_sizes:
+        # An epoch has each record once, whatever the weights say.
+        weights = [float(f"{sum(sizes) / sum(map(sum, shard_sizes)):.4g}") for sizes in shard_sizes]
     described = run_folder / "frozen" / CONFIG_FILE
     return {
         "prompt_form": json.loads(described.read_bytes()).get("prompt_form") if described.is_file() else None,
         "data": [
-            {"name": source.name or public_name(source.path), "weight": source.weight} for source in run.data.train
+            {"name": source.name or public_name(source.path), "weight": weight}
+            for source, weight in zip(run.data.train, weights, strict=False)
         ],
         "settings": {"seq_len": run.data.seq_len, "optimizer": own_name_of(run.train.optimizer), **settings},
         "metrics": {"steps": step, "tokens": sum(line["tokens"] for line in lines)}
@@ -126,5 +132,6 @@ def training_summary(run_folder: Path, step: int) -> dict[str, Any] | None:
 
 
 def write_summary(checkpoint: Checkpoint, folder: Path) -> None:
-    if summary := training_summary(checkpoint.frozen.folder.parent, checkpoint.progress.step):
+    progress = checkpoint.progress
+    if summary := training_summary(checkpoint.frozen.folder.parent, progress.step, progress.shard_sizes):
         (folder / TRAINING_FILE).write_text(json.dumps(summary, indent=1))

@@ -6,21 +6,25 @@ import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from m4 import safe_yaml
 from m4.code import write_files
 from m4.errors import UsageError
 from m4.hub import download
 from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
+from m4.old_secrets import OldSecrets
 from m4.ownership import MANIFEST
 from m4.training.checkpoints.as_model import find_checkpoint
-from m4.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, step_of
+from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, list_checkpoints, step_of
 from m4.training.checkpoints.exporting import training_summary
 from m4.training.config.file import apply_override
 from m4.training.config.settings import RunSettings
 from m4.training.logs import METRICS_FILE, read_lines
+from m4.urls import public_values
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +46,21 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
     step = step_of(checkpoint)
     destination = replace(destination, repo=destination.create())
     files, existing = files_in(checkpoint, f"checkpoints/{checkpoint.name}/"), destination.files()
+    old = OldSecrets(run_folder)
+    if state := old.file(checkpoint / STATE_FILE):
+        files |= {f"checkpoints/{checkpoint.name}/{name}": new for name, new in _with_state(checkpoint, state).items()}
     manifest = (run_folder / "frozen" / MANIFEST).read_bytes()
     has_frozen = existing.get(f"frozen/{MANIFEST}") == hashlib.sha1(b"blob %d\0" % len(manifest) + manifest).hexdigest()
     if not has_frozen:
         files |= files_in(run_folder / "frozen", "frozen/")
-    config = yaml.safe_load((run_folder / "config.yaml").read_bytes())
+    config = _read_config(run_folder)
     config = {section: values for section, values in config.items() if section not in _NOT_SHARED}
-    files["config.yaml"] = yaml.safe_dump(config, sort_keys=False).encode()
-    lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
+    files["config.yaml"] = yaml.safe_dump(public_values(config), sort_keys=False).encode()
+    lines = [old.line(line) for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
     files[METRICS_FILE] = "".join(json.dumps(line) + "\n" for line in lines).encode()
     if "config.json" not in existing and wants_card(destination, existing):
-        training = training_summary(run_folder, step)
+        progress = json.loads((checkpoint / STATE_FILE).read_bytes())["progress"]
+        training = training_summary(run_folder, step, progress.get("shard_sizes"))
         files["README.md"] = model_card(
             run_folder / "frozen", destination.repo, is_checkpoint=True, training=training
         ).encode()
@@ -61,6 +69,13 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
         files, f"Step {step}", outdated=lambda name: name.startswith(replaced), tag=tag or checkpoint.name
     )
     return destination.repo
+
+
+def _with_state(checkpoint: Path, state: bytes) -> dict[str, bytes]:
+    """The files that change when a checkpoint gets this state."""
+    manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+    manifest["sha256"][STATE_FILE] = hashlib.sha256(state).hexdigest()
+    return {STATE_FILE: state, MANIFEST: json.dumps(manifest, indent=1).encode()}
 
 
 def pull(repo: str, out: Path, revision: str | None = None, trust_remote_code: bool = False) -> str:
@@ -76,7 +91,7 @@ def pull(repo: str, out: Path, revision: str | None = None, trust_remote_code: b
             raise UsageError(f"{repo} holds no whole checkpoint: its first push has not finished.")
         for checkpoint in checkpoints:
             checkpoint.frozen.verify()
-        config = yaml.safe_load((folder / "config.yaml").read_bytes()) if (folder / "config.yaml").is_file() else None
+        config = _read_config(folder) if (folder / "config.yaml").is_file() else None
         if not isinstance(config, dict) or not isinstance(config.get("train"), dict):
             return
         config = {section: values for section, values in config.items() if section not in _NOT_SHARED}
@@ -92,6 +107,10 @@ def pull(repo: str, out: Path, revision: str | None = None, trust_remote_code: b
         (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
 
     return download.pull(repo, out, revision, finish)
+
+
+def _read_config(folder: Path) -> Any:
+    return safe_yaml.load((folder / "config.yaml").read_bytes(), str(folder / "config.yaml"))
 
 
 def _unpack_code(checkpoint: Checkpoint, folder: Path) -> None:
