@@ -39,6 +39,17 @@ NAMES = {
     "image_info": "image_info",
 }
 KNOWN = {name for names in NAMES.values() for name in names.split()}
+# Mapping the answer to one of these says how it names an option.
+ANSWER_FORMS = {f"answer_{form}": form for form in ("letter", "text", "index", "number")}
+_SINCE_VERSION_3 = {
+    "answer": "correct_choice_idx answer_index answer_idx correct_answer correct_option",
+    "choices": "candidates answer_choices",
+    "hint": "hint",
+    "video_start": "video_start",
+    "video_end": "video_end",
+}
+_ROLES = list(NAMES | _SINCE_VERSION_3 | ANSWER_FORMS)
+_ANSWERING = ("output", "completion", "messages", "conversations", "texts")
 _ANY_FILE = ("url", "path", "filename", "filepath", "file_path")
 
 
@@ -69,9 +80,12 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     """Which field plays each role, judging by a source's first records."""
     present = {field_name(name) for record in records for name in record}
     columns = {}
-    for role, names in NAMES.items():
+    for role, names in [*NAMES.items(), *(_SINCE_VERSION_3.items() if options.data_version >= 3 else ())]:
         if found := next((name for name in names.split() if name in present), None):
-            columns[role] = found
+            columns.setdefault(role, found)
+    # A-OKVQA's name says that it is an index.
+    if columns.get("answer") == "correct_choice_idx" and not options.source.columns.keys() & {"answer", *ANSWER_FORMS}:
+        columns["answer_index"] = columns["answer"]
     if columns.get("instruction") == "input":
         del columns["input"]
     # ChartQA's way.
@@ -101,9 +115,11 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
         elif columns.get("image") in _ANY_FILE and columns.get("text") in ("text", "content"):
             del columns["image"]
     for role, name in options.source.columns.items():
-        if role not in NAMES:
-            raise UsageError(f"columns: {role!r} is not one of {list(NAMES)}.{suggestion(role, NAMES)}")
+        if role not in _ROLES:
+            raise UsageError(f"columns: {role!r} is not one of {_ROLES}.{suggestion(role, _ROLES)}")
         if field_name(name) not in present:
             raise UsageError(f"columns: {options.source.path} has no field {name!r}. It has {sorted(present)}.")
         columns |= dict.fromkeys(("image", "images") if role in ("image", "images") else [role], field_name(name))
+        if role in ANSWER_FORMS and field_name(name) not in map(columns.get, _ANSWERING):
+            columns["answer"] = field_name(name)
     return columns

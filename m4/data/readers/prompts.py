@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from m4.data.document import Document
 from m4.data.readers.chats import ends_with_an_answer
 from m4.data.readers.record import Fields
-from m4.data.readers.schemas import SCHEMAS
+from m4.data.readers.schemas import ANSWER_ROLES
 
 # The schemas want an answer, so they get this one, under this name, and it is taken off again.
 _STAND_IN, _FIELD = "-", "\0answer"
@@ -21,13 +20,10 @@ def with_answers(columns: dict[str, str]) -> dict[str, str]:
     return {answer: _FIELD for role, answer in asked.items() if role in asking} | columns
 
 
-def read_prompt(schema: str, fields: Fields) -> Document:
-    """All that comes before a record's last answer. Plain and interleaved text is a prompt as it is."""
-    if schema in ("text", "interleaved", "mmc4"):
-        return SCHEMAS[schema](fields).as_context()
+def with_a_stand_in(schema: str, fields: Fields) -> Fields:
+    """In the place of the record's last answer, or after its last question."""
     role, value = _answered(schema, fields)
-    answered = replace(fields, record=fields.record | {_FIELD: value}, columns=fields.columns | {role: _FIELD})
-    return SCHEMAS[schema](answered).before_the_answer()
+    return replace(fields, record=fields.record | {_FIELD: value}, columns=fields.columns | {role: _FIELD})
 
 
 def _answered(schema: str, fields: Fields) -> tuple[str, Any]:
@@ -35,7 +31,7 @@ def _answered(schema: str, fields: Fields) -> tuple[str, Any]:
         return role, _STAND_IN
     if schema == "prompt_completion":
         return "completion", _STAND_IN if isinstance(fields.need("prompt"), str) else [_ANSWER]
-    role = {"llava": "conversations", "cauldron": "texts"}.get(schema, "messages")
+    role = ANSWER_ROLES[schema]
     *earlier, last = fields.listed(role)
     if not isinstance(last, dict):
         return role, [*earlier, last]

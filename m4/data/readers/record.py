@@ -22,6 +22,10 @@ class Fields:
     used: set[str] = field(default_factory=set)
     passed_over: Record = field(default_factory=dict)
 
+    @property
+    def data_version(self) -> int:
+        return self.finder.options.data_version
+
     def get(self, role: str) -> Any:
         if (name := self.columns.get(role)) not in self.record:
             return None

@@ -42,32 +42,33 @@ def interleaved(fields: Fields) -> Document:
 
 
 def question(fields: Fields) -> Document:
-    """Several are asked in turn."""
-    first, *others = each_question(fields)
+    answers, asked = fields.strings("answer"), fields.strings("question")[0]
+    return Document(chat(_as_messages([{"user": asked, "assistant": answers[0]}]), fields).parts, answers)
+
+
+def each_question(fields: Fields) -> list[Fields]:
+    """A record may have lists of questions and of their answers, options and hints."""
+    questions, answers, is_new = fields.need("question"), fields.get("answer"), fields.data_version >= 3
+    if not isinstance(questions, list) or isinstance(answers, str | int | float):
+        return [fields]
+    if not isinstance(answers, list) or len(answers) != len(questions):
+        if is_new and len(questions) > 1:
+            raise BadRecord(f"It has {len(questions)} questions, but not as many answers.")
+        return [fields]
+    lists = {fields.columns["question"]: questions, fields.columns["answer"]: answers}
+    for role, kind in (("choices", list | dict), ("hint", str)) if is_new else ():
+        values = fields.record.get(name := fields.columns.get(role, ""))
+        if isinstance(values, list) and len(values) == len(questions) and any(isinstance(x, kind) for x in values):
+            lists[name] = values
+    rows = zip(*lists.values(), strict=True)
+    return [replace(fields, record=fields.record | dict(zip(lists, row, strict=True))) for row in rows]
+
+
+def in_turn(documents: list[Document]) -> Document:
+    """Questions about the same images, as one chat."""
+    first, *others = documents
     later = [part for other in others for part in other.parts if not isinstance(part, Picture)]
-    return Document((*first.parts, *later), others[-1].answers) if others else first
-
-
-def each_question(fields: Fields) -> list[Document]:
-    questions, answers = fields.need("question"), fields.need("answer")
-    if not (isinstance(questions, list) and isinstance(answers, list) and len(questions) == len(answers) > 1):
-        return [_question(fields)]
-    names = fields.columns["question"], fields.columns["answer"]
-    pairs = zip(questions, answers, strict=True)
-    return [_question(replace(fields, record=fields.record | dict(zip(names, pair, strict=True)))) for pair in pairs]
-
-
-def _question(fields: Fields) -> Document:
-    choices = fields.strings("choices") if fields.get("choices") else ()
-    answer = fields.need("answer")
-    if choices and isinstance(answer, int):
-        if not 0 <= answer < len(choices):
-            raise BadRecord(f"Its answer is choice {answer} of {len(choices)}.")
-        answers: tuple[str, ...] = (choices[answer],)
-    else:
-        answers = fields.strings("answer")
-    asked = fields.strings("question")[0]
-    return Document(chat(_as_messages([{"user": asked, "assistant": answers[0]}]), fields).parts, answers, choices)
+    return replace(others[-1], parts=(*first.parts, *later)) if others else first
 
 
 def llava(fields: Fields) -> Document:
@@ -157,6 +158,15 @@ SCHEMAS: dict[str, Callable[[Fields], Document]] = {
     "prompt_completion": prompt_completion,
     "alpaca": alpaca,
     "mmc4": mmc4,
+}
+# For the layouts that ask something, the role that holds the answer.
+ANSWER_ROLES = {
+    "questions": "answer",
+    "alpaca": "output",
+    "prompt_completion": "completion",
+    "llava": "conversations",
+    "cauldron": "texts",
+    "messages": "messages",
 }
 
 

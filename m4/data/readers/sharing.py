@@ -1,32 +1,23 @@
 """`share_pictures`: a record's captions, or its question and answer pairs, as samples of their own."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
 from m4.data.document import Document, Picture, Text, Turn
-from m4.data.readers.record import Fields
-from m4.data.readers.schemas import SCHEMAS, each_question
-from m4.errors import UsageError
 
 
-def sharing(schema: str, path: str) -> Callable[[Fields], Document]:
-    if schema in ("text", "interleaved", "mmc4"):
-        raise UsageError(f"share_pictures is for captions and questions, but {path} is read as {schema}.")
-
-    def read(fields: Fields) -> Document:
-        if schema == "questions":
-            samples = each_question(fields)
-            return replace(samples[0], samples=tuple(samples))
-        whole = SCHEMAS[schema](fields)
-        samples = (
-            _exchanges(whole)
-            if whole.is_chat
-            else [Document((*whole.parts[:-1], Text(each))) for each in whole.answers]
-        )
-        return replace(whole, parts=samples[0].parts, samples=tuple(samples)) if samples else whole
-
-    return read
+def as_samples(schema: str, documents: list[Document]) -> Document:
+    """Of a record's questions, or of its one document."""
+    whole = documents[0]
+    if schema == "questions":
+        samples = documents
+    elif whole.is_chat:
+        samples = _exchanges(whole)
+        if samples and whole.choices:
+            samples[-1] = replace(whole, parts=samples[-1].parts)
+    else:
+        samples = [] if whole.choices else [Document((*whole.parts[:-1], Text(each))) for each in whole.answers]
+    return replace(whole, parts=samples[0].parts, samples=tuple(samples)) if samples else whole
 
 
 def _exchanges(chat: Document) -> list[Document]:
