@@ -12,12 +12,14 @@ ORIENTATION = ExifTags.Base.Orientation
 # What Pillow raises on bytes that it does not expect.
 ODDITIES = (ValueError, SyntaxError, EOFError, struct.error, TypeError, LookupError, AttributeError, ArithmeticError)
 _PNG, _JPEG, _EXIF = b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"Exif\0\0"
+# By EXIF's types: a byte, text, a short and a long.
+_VALUE_FORMATS = {1: "B", 2: "c", 3: "H", 4: "I"}
 
 
 def orientation(image: Image.Image) -> int:
     """As EXIF numbers it. An image that does not say clearly is upright."""
     with suppress(*ODDITIES):
-        return _as_number(image.getexif().get(ORIENTATION))
+        return _listed_in(image.info.get("exif", b"")) or _as_number(image.getexif().get(ORIENTATION))
     return 1
 
 
@@ -30,15 +32,25 @@ def without_metadata(file: Path | bytes) -> bytes | None:
 
 
 def _as_number(value: object) -> int:
-    value = value[0] if isinstance(value, bytes | tuple) and value else value
-    return next((number for number in range(2, 9) if value in (number, str(number))), 1)
+    return next((number for number in range(2, 9) if value in (number, str(number).encode())), 1)
+
+
+def _listed_in(block: bytes) -> int | None:
+    """The orientation in a block of EXIF. Pillow gives up at the first damaged entry, which may come before it."""
+    block = block.removeprefix(_EXIF)
+    order = "<" if block.startswith(b"II") else ">"
+    with suppress(struct.error):
+        (start,) = struct.unpack_from(f"{order}I", block, 4)
+        for number in range(struct.unpack_from(f"{order}H", block, start)[0]):
+            tag, kind, _, value = struct.unpack_from(f"{order}HHI4s", block, start + 2 + 12 * number)
+            if tag == ORIENTATION and kind in _VALUE_FORMATS:
+                return _as_number(struct.unpack_from(order + _VALUE_FORMATS[kind], value)[0])
+    return None
 
 
 def _bare_exif(block: bytes) -> bytes:
-    given, bare = Image.Exif(), Image.Exif()
-    with suppress(*ODDITIES):
-        given.load(block)
-        bare[ORIENTATION] = _as_number(given.get(ORIENTATION))
+    bare = Image.Exif()
+    bare[ORIENTATION] = _listed_in(block) or 1
     return bare.tobytes()
 
 

@@ -57,6 +57,7 @@ TURN = (0x112, SHORT, 1, b"\6")
         [TURN, (0x11A, BYTE, 1, b"\1"), (0x128, SHORT, 1, b"\2")],
         [(0x10F, SHORT, 1, b"\7"), TURN],
         [TURN, (0x8769, LONG, 1, b"\xff\xff\xff\x7f"), (0x8825, TEXT, 2, b"x")],
+        [(0x10F, TEXT, 100, b"\xff\xff"), TURN],
         [(0x112, TEXT, 2, b"6")],
         [(0x112, BYTE, 1, b"\6")],
     ],
