@@ -13,6 +13,7 @@ from typing import Any
 from m4.data.content import Content, Entries
 from m4.data.document import BadRecord
 from m4.data.places import Place
+from m4.data.readers.nulls import without_nulls
 from m4.data.readers.table import Options, Record, Table, UnreadableFile
 from m4.errors import UsageError, first_line
 
@@ -58,7 +59,7 @@ class ParquetTable(Table):
         run, place = divmod(index - self.starts[number], self._run_length(number))
         row = pyarrow.ipc.open_stream(runs[run]).read_all().slice(place, 1)
         self.options.check_size(row.nbytes)
-        return _with_class_names(row.to_pylist()[0], self._classes)
+        return _record(row, self._classes, self.options)
 
     def column(self, name: str) -> Iterator[Any]:
         import pyarrow.parquet
@@ -98,6 +99,11 @@ class ParquetTable(Table):
                 yield run.getvalue()
             del parquet
             pyarrow.default_memory_pool().release_unused()
+
+
+def _record(row: Any, classes: dict[str, list[str]], options: Options) -> Record:
+    record = _with_class_names(row.to_pylist()[0], classes)
+    return {name: without_nulls(value) for name, value in record.items()} if options.data_version >= 3 else record
 
 
 def _class_names(described: bytes | None) -> dict[str, list[str]]:
@@ -145,7 +151,7 @@ class DatasetsTable(Table):
     def record(self, index: int) -> Record:
         row = self.rows[index]
         self.options.check_size(row.nbytes)
-        return _with_class_names(row.to_pylist()[0], self.classes)
+        return _record(row, self.classes, self.options)
 
     def column(self, name: str) -> Iterator[Any]:
         for batch in self.rows.select_columns(name).iter(10_000):
