@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from m4.data.content import Content, Entries
-from m4.data.document import BadRecord
+from m4.data.document import BadRecord, named
 from m4.data.places import Place, is_litter
 from m4.data.readers.fields import field_name
 from m4.data.readers.lines import parse_object
@@ -105,7 +105,7 @@ class FolderTable(BundleTable):
 
     def members(self, index: int) -> dict[str, Member]:
         places = {name: self.folder / name for name in self.groups[index]}
-        return {name: place.read if place.is_remote else Path(place.url) for name, place in places.items()}
+        return {name: named(name, at.read) if at.is_remote else Path(at.url) for name, at in places.items()}
 
 
 def _is_caption(name: str) -> bool:
@@ -133,7 +133,7 @@ class TarTable(BundleTable):
     def members(self, index: int) -> dict[str, Member]:
         if isinstance(spans := json.loads(self._index[index]), str):
             raise BadRecord(f"The archive is damaged ({spans}); any records after this point are lost.")
-        return {name: partial(self._read, *span) for name, span in spans.items()}
+        return {name: named(name, partial(self._read, *span)) for name, span in spans.items()}
 
     def _read(self, start: int, size: int) -> bytes:
         self.options.check_size(size)

@@ -2,14 +2,17 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from m4.data.document import BadRecord, Document, Part, Picture, Text, Turn
 from m4.data.readers.fields import looks_like_picture
+from m4.data.readers.media import span_of
+from m4.data.readers.nulls import as_declared, without_padding
 from m4.data.readers.record import Fields, is_empty, objects, string, unquoted
 from m4.data.readers.table import Record
+from m4.processing.video import WHOLE, Span
 
 _CALLS = ("function_call", "tool_call")
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "bot", "model", *_CALLS), "assistant")
@@ -30,6 +33,7 @@ _READ = {
     *_WEIGHTS,
 }
 _PICTURE_TYPES, _TEXT_TYPES = ("image", "image_url", "input_image"), ("text", "input_text", "output_text")
+_VIDEO_KEYS = ("video", "path", "url", "video_url")
 _TAG = re.compile(r"(<image>|<video>|<img>[^<>]*</img>)")
 
 
@@ -39,6 +43,7 @@ class _Slot:
 
     own: Any = None
     is_video: bool = False
+    span: Span = WHOLE
 
 
 @dataclass
@@ -89,6 +94,10 @@ def chat(turns: list[Record], fields: Fields, *, first_learned: int = 0, always_
         kind: iter(_pictures(messages, own, fields, is_video=kind)) for kind, own in ((True, videos), (False, values))
     }
     parts, tools = list[Part](), _tools(fields)
+    if tools and fields.data_version >= 3:
+        tools = tuple(map(without_padding, tools))
+        for call in (call for message in messages for call in message.extras.get("tool_calls", ())):
+            call["function"] = as_declared(call["function"], tools)
     for message in messages:
         parts.append(
             Turn(message.role, message.extras, message.learned and bool(message.extras), () if parts else tools)
@@ -134,14 +143,19 @@ def _message(turn: Record, fields: Fields, may_be_learned: bool) -> _Message:
                 _Slot(next(filter(None, map(entry.get, ("image", "path", "url", "image_url"))), None))
             )
         elif entry.get("type") in ("video", "video_url"):
-            message.entries.append(
-                _Slot(next(filter(None, map(entry.get, ("video", "path", "url", "video_url"))), None), True)
-            )
+            message.entries.append(_video_slot(entry, fields))
         elif entry.get("type") not in _TEXT_TYPES:
             raise BadRecord(f"It has content of type {entry.get('type')!r}; only text, image and video can be used.")
         elif text := string(entry.get("text")):
             message.entries.append(text)
     return message
+
+
+def _video_slot(entry: Record, fields: Fields) -> _Slot:
+    read = ("type", *_VIDEO_KEYS, "video_start", "video_end")
+    fields.passed_over.update({f"messages.{k}": v for k, v in entry.items() if k not in read and not is_empty(v)})
+    span = span_of(entry.get("video_start"), entry.get("video_end")) if fields.data_version >= 3 else WHOLE
+    return _Slot(next(filter(None, map(entry.get, _VIDEO_KEYS)), None), True, span)
 
 
 def _has_weight(turn: Record) -> bool:
@@ -193,9 +207,11 @@ def _pictures(messages: list[_Message], values: list[Any], fields: Fields, *, is
         entries = (entry for message in messages for entry in message.entries)
         return [entry for entry in entries if isinstance(entry, _Slot) and entry.is_video == is_video]
 
-    find = fields.finder.video if is_video else fields.finder.one
+    def find(slot: _Slot, value: Any) -> Picture:
+        return replace(fields.finder.video(value), span=slot.span) if is_video else fields.finder.one(value)
+
     if len(slots()) == len(values) and all(map(_may_be, slots(), values)):
-        return [find(value) for value in values]
+        return list(map(find, slots(), values))
     empty = sum(slot.own is None for slot in slots())
     first = next((message for message in messages if message.role == "user"), None)
     if not empty and first:
@@ -206,7 +222,7 @@ def _pictures(messages: list[_Message], values: list[Any], fields: Fields, *, is
         tag, things = ("video", "videos") if is_video else ("image", "pictures")
         raise BadRecord(f"It has {empty} {tag} placeholders for {len(values)} {things}.")
     remaining = iter(values)
-    return [find(slot.own or next(remaining)) for slot in slots()]
+    return [find(slot, slot.own or next(remaining)) for slot in slots()]
 
 
 def _may_be(slot: _Slot, value: Any) -> bool:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from m4.data.document import BadRecord, Document, Text
 from m4.data.readers.finder import PictureFinder
+from m4.data.readers.grounding import refuse_grounding
+from m4.data.readers.media import as_meant
 from m4.data.readers.prompts import with_a_stand_in
 from m4.data.readers.quiz import Quiz
 from m4.data.readers.record import Fields
@@ -25,14 +27,12 @@ def reading(schema: str, first: list[Record], finder: PictureFinder) -> Callable
             f"share_pictures is for captions and questions, but {options.source.path} is read as {schema}."
         )
     asked: Step = _unchanged
-    answered: Step = _unchanged
-    if options.data_version < 3:
-        answered = _with_options_unseen if schema == "questions" else _unchanged
-    elif schema in ANSWER_ROLES:
+    answered: Step = _with_options_unseen if schema == "questions" and options.data_version < 3 else _unchanged
+    if schema in ANSWER_ROLES and options.data_version >= 3:
         quiz = Quiz(schema, [Fields(record, finder.columns, finder) for record in first])
         asked, answered = (quiz.asked, quiz.answered) if quiz.has_options else (asked, answered)
 
-    def read(fields: Fields) -> Document:
+    def as_written(fields: Fields) -> Document:
         *earlier, last = each_question(fields) if schema == "questions" else [fields]
         documents = [answered(SCHEMAS[schema](each), each) for each in earlier]
         if not options.prompts:
@@ -42,7 +42,11 @@ def reading(schema: str, first: list[Record], finder: PictureFinder) -> Callable
             return SCHEMAS[schema](last).as_context()
         return in_turn([*documents, asked(SCHEMAS[schema](with_a_stand_in(schema, last)), last)]).before_the_answer()
 
-    return read
+    def read(fields: Fields) -> Document:
+        refuse_grounding(schema, fields)
+        return as_meant(as_written(fields), fields)
+
+    return read if options.data_version >= 3 else as_written
 
 
 def _unchanged(document: Document, _: Fields) -> Document:
