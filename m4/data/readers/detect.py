@@ -58,7 +58,9 @@ def kind_of(place: Place, options: Options) -> str:
     text = head.decode(options.source.encoding or json.detect_encoding(head), errors="replace").strip()
     if by_suffix in ("tar", "parquet") or not text:
         return by_suffix or "txt"
-    if "\0" in text or is_picture(place.name) or head.startswith(b"PK\x03\x04"):
+    # In a file that is named and begins as text, a NUL spoils only its own record.
+    is_binary = "\0" in (text.partition("\n")[0] if by_suffix else text)
+    if is_binary or is_picture(place.name) or head.startswith(b"PK\x03\x04"):
         raise UsageError(f"{place} is not a table, a tar or text. Name the folder, or the file that lists the data.")
     lines = text.splitlines()[:20]
     if re.match(r'\{\s*"|\[\s*\{', text):

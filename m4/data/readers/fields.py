@@ -72,6 +72,19 @@ def looks_like_picture(value: Any) -> bool:
     )
 
 
+def nested_questions(record: Record) -> tuple[str, Record] | None:
+    """The field that holds a record's questions with their answers, as in PixMo, and a list for each of its keys."""
+    if "question" in record:
+        return None
+    for name in ("questions", "qa", "qas", "qa_pairs"):
+        if isinstance(value := record.get(name), list) and all(isinstance(entry, dict) for entry in value):
+            keys = dict.fromkeys(key for entry in value for key in entry)
+            value = {key: [entry.get(key) for entry in value] for key in keys}
+        if isinstance(value, dict) and "question" in value:
+            return name, {key: own for key, own in value.items() if key not in record or "answer" in key}
+    return None
+
+
 def _is_url(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith(("http://", "https://"))
 

@@ -13,6 +13,7 @@ import ijson
 
 from m4.data.content import Content, Entries
 from m4.data.places import Place, expand
+from m4.data.readers.fields import KNOWN, field_name
 from m4.data.readers.lines import MAX_DEPTH, parse_object, utf8_content
 from m4.data.readers.table import Options, Record, Table, UnreadableFile, not_text
 from m4.errors import UsageError
@@ -29,7 +30,7 @@ class JsonTable(Table):
         self.place, self.options, self.content = place, options, utf8_content(place, options)
         self.layout = ""
         beside = [options.content_of(other).key for other in self._questions("")] if "annotations" in place.name else []
-        name = f"records {options.source.split} {options.default_split} {options.source.share_pictures} {beside}"
+        name = f"entries {options.source.split} {options.default_split} {options.source.share_pictures} {beside}"
         try:
             self._entries = Entries(self.content, name, partial(self._laid_out, _streamed))
         except (ijson.JSONError, UnicodeError):
@@ -66,7 +67,7 @@ class JsonTable(Table):
     def _records(self, whole: Any, parse: Callable[[Content], Any]) -> Iterable[Any]:
         if not isinstance(whole, dict):
             return whole if isinstance(whole, list | _List) else [whole]
-        lists = [value for value in whole.values() if isinstance(value, list | _List)]
+        lists = {name: value for name, value in whole.items() if isinstance(value, list | _List)}
         if "images" in whole and "annotations" in whole:
             self.layout = "coco"
             names = {image["id"]: image["file_name"] for image in whole["images"]}
@@ -77,9 +78,14 @@ class JsonTable(Table):
         if "sentences" in str(next(iter(whole.get("images") or ()), "")):
             self.layout = "karpathy"
             return self._karpathy(whole["images"])
-        if "questions" in whole:
+        if len(whole) == len(lists) == 1 and "questions" not in whole:
+            return next(iter(lists.values()))
+        roles = {name: _roles_in(next(iter(entries), None)) for name, entries in lists.items() if name not in KNOWN}
+        if "questions" in whole and not roles.get("questions", set()) & {"answer", "answers"} and not _roles_in(whole):
             raise UsageError(f"{self.place} holds only questions. Name the annotations file that lies beside it.")
-        return lists[0] if len(whole) == len(lists) == 1 else [_loaded(self.content)]
+        # As in DocVQA, the records may stand beside a few words about the data set.
+        holders = [name for name, own in roles.items() if own]
+        return lists[holders[0]] if len(holders) == 1 and not _roles_in(whole) else [_loaded(self.content)]
 
     def _karpathy(self, images: Iterable[Record]) -> Iterator[Record]:
         present: dict[Any, None] = dict.fromkeys(image.get("split") for image in images)
@@ -102,6 +108,12 @@ class JsonTable(Table):
 
     def _questions(self, split: str) -> list[Place]:
         return expand(str(self.place.parent / f"*{split}*questions.json".replace("**", "*")))
+
+
+def _roles_in(entry: Any) -> set[str]:
+    """Its keys that a record would have, and a description of a data set would not."""
+    names = set(map(field_name, entry)) if isinstance(entry, dict) else set()
+    return names & KNOWN - {"description", "title", "url", "path"}
 
 
 def _by_picture(records: Iterable[Record]) -> Iterator[Record]:

@@ -90,7 +90,9 @@ class LineTable(Table):
     def text(self, index: int) -> str:
         start, end, _ = self._span(index)
         self.options.check_size(end - start)
-        return decode(self.content.read(start, end))
+        if "\0" in (text := decode(self.content.read(start, end))) and self.options.data_version >= 3:
+            raise BadRecord("It has a NUL byte, which is no part of text.")
+        return text
 
     def _span(self, index: int) -> tuple[int, ...]:
         return _SPAN.unpack(self._index.read(index * _SPAN.size, (index + 1) * _SPAN.size))

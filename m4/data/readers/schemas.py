@@ -49,7 +49,11 @@ def question(fields: Fields) -> Document:
 def each_question(fields: Fields) -> list[Fields]:
     """A record may have lists of questions and of their answers, options and hints."""
     questions, answers, is_new = fields.need("question"), fields.get("answer"), fields.data_version >= 3
-    if not isinstance(questions, list) or isinstance(answers, str | int | float):
+    if (
+        not isinstance(questions, list)
+        or isinstance(answers, str | int | float)
+        or (len(questions) == 1 and not is_new)
+    ):
         return [fields]
     if not isinstance(answers, list) or len(answers) != len(questions):
         if is_new and len(questions) > 1:

@@ -43,7 +43,7 @@ def row_chooser(
     asked, place = options.source.split, Place(options.source.path)
     if options.as_first_release or first.has_splits:
         return lambda table: table
-    column = None if found.kind in ("tar", "sidecars") else _split_column(first)
+    column = None if found.kind in ("tar", "sidecars") else _split_column(first, options)
     if column is None and options.data_version >= 3 and not _is_one_split(found, first):
         column = _path_column(first, columns)
     if column:
@@ -60,12 +60,13 @@ def row_chooser(
     return lambda table: table
 
 
-def _split_column(table: Table) -> _Column | None:
+def _split_column(table: Table, options: Options) -> _Column | None:
+    names = ("split", "data_split", "partition", "set") if options.data_version >= 3 else ("split",)
     found = (
         _Column(name)
         for record in table.head()
         for name, value in record.items()
-        if name.strip().lower() == "split" and str(value).strip().lower() in _KNOWN
+        if name.strip().lower() in names and str(value).strip().lower() in _KNOWN
     )
     return next(found, None)
 

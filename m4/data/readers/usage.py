@@ -6,7 +6,7 @@ from typing import Any
 from m4.data.document import BadRecord
 from m4.data.places import Place
 from m4.data.readers.chats import ends_with_an_answer
-from m4.data.readers.fields import field_name, looks_like_picture
+from m4.data.readers.fields import field_name, looks_like_picture, nested_questions
 from m4.data.readers.record import Fields, is_empty, unquoted
 from m4.data.readers.table import Options, Record
 from m4.errors import UsageError
@@ -16,9 +16,12 @@ logger = logging.getLogger(__name__)
 _MATTER = frozenset(
     """weight weights sample_weight loss loss_weight loss_scale loss_mask label labels system system_prompt tools
     history context hint input instruction question query prompt answer answers response output completion choices
-    options reasoning rationale solution explanation messages conversations chat_template_kwargs""".split()  # noqa: SIM905
+    options reasoning rationale solution explanation messages conversations chat_template_kwargs questions qa
+    qas objects points bbox bboxes boxes video_start video_end""".split()  # noqa: SIM905
 )
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
+# Beside a video, these may say which of its frames are meant.
+_TIMES = ("start", "end", "start_time", "end_time", "messages.fps", "messages.nframes")
 _MEDIA = ("video", "videos", "audio", "audios")
 _PREFERENCES = (
     "preference data, with a chosen and a rejected answer. To learn the chosen ones alone, map their field, as in "
@@ -33,10 +36,14 @@ class FieldUsage:
         self._left_out = {field_name(name) for name in options.source.ignore}
 
     def without_ignored(self, record: Record) -> Record:
-        """Under the names that `field_name` gives. Of two that are then the same, the first counts."""
+        """Under the names that `field_name` gives, the first of two alike. Nested questions are brought to the top."""
         named = {field_name(key): value for key, value in reversed(record.items())}
         self._seen.update(named)
-        return {name: value for name, value in named.items() if name not in self._left_out}
+        kept = {name: value for name, value in named.items() if name not in self._left_out}
+        if self._options.data_version < 3 or not (nest := nested_questions(kept)):
+            return kept
+        self.used.add(nest[0])
+        return self.without_ignored({name: value for name, value in kept.items() if name != nest[0]} | nest[1])
 
     def refuse_preferences(self, records: list[Record], columns: dict[str, str]) -> None:
         if all(self._is_preference(record, columns) for record in records):
@@ -64,7 +71,7 @@ class FieldUsage:
         self.used |= fields.used
         self._seen.update(fields.passed_over)
         for name, value in (fields.record | fields.passed_over).items():
-            if name not in self.used and name not in self._warned_of and self._matters(name, value):
+            if name not in self.used and name not in self._warned_of and self._matters(name, value, fields):
                 self._warned_of.add(name)
                 logger.warning(
                     "%s: the field %r%s is not used. Map it with columns, or say so with ignore: [%s].",
@@ -77,11 +84,13 @@ class FieldUsage:
     def report(self) -> dict[str, list[str]]:
         return {"used": sorted(self.used & self._seen), "ignored": sorted(self._seen - self.used)}
 
-    def _matters(self, name: str, value: Any) -> bool:
+    def _matters(self, name: str, value: Any, fields: Fields) -> bool:
         if self._options.prompts or name in self._left_out or is_empty(value):
             return False
         if name in (*_REJECTED, "chosen"):
             return "chosen" not in self.used
+        if name in _TIMES:
+            return "." in name or "video" in fields.columns
         holds_picture = not isinstance(value, str) and looks_like_picture(value)
         return holds_picture or name.rpartition(".")[2] in _MATTER or name in _MEDIA
 
