@@ -1,5 +1,6 @@
 """Writing a model or a checkpoint as a folder, in our format or in one that stock transformers loads."""
 
+import json
 import logging
 import shutil
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from m4.export import idefics, idefics3, lfm2_vl, llava
 from m4.export.adapter import write_adapter
 from m4.export.check import StockFormat, check_same_answers
 from m4.export.gguf import write_gguf
-from m4.hub.models import TRAINING_FILE
+from m4.hub.models import TRAINING_FILE, read_training
 from m4.models.config import VLOOMConfig
 from m4.models.formats import check_fit
 from m4.models.loading.own_code import trust_code
@@ -62,8 +63,8 @@ def export(
             _write(model, VLOOMProcessor.for_model(model), format, partial, llama_cpp)
         if checkpoint:
             write_summary(checkpoint, partial)
-        elif Path(source, TRAINING_FILE).is_file():
-            shutil.copy(Path(source, TRAINING_FILE), partial)
+        elif training := read_training(Path(source)):
+            (partial / TRAINING_FILE).write_text(json.dumps(training, indent=1))
         ownership.publish(out)
 
 
