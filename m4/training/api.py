@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from m4.distributed import ranks, zero
 from m4.processing.processor import VLOOMProcessor
 from m4.progress import messages_shown
 from m4.training import run
@@ -59,5 +60,7 @@ def load(
     """The model and its processor, from a saved model, a checkpoint, a run's folder, or a hub id of any of them.
 
     The model is on a GPU if there is one, and else in fp32. Other keywords are those of `from_pretrained`.
+    It is whole, and no other rank takes part, so any one rank of a program may call this.
     """
-    return load_for_inference(os.fspath(source), trust_remote_code=trust_remote_code, **options)
+    with ranks.alone(), zero.unsharded():
+        return load_for_inference(os.fspath(source), trust_remote_code=trust_remote_code, **options)
