@@ -2,6 +2,7 @@
 
 import os
 from contextvars import ContextVar, copy_context
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig
 from m4.compat.transformers import Model, is_initialized
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
+from m4.files import follow_umask
 from m4.hub.models import push_saved
 from m4.hub.snapshot import resolved_once
 from m4.models import parts, vision
@@ -233,7 +235,7 @@ class VLOOMPreTrainedModelBase(Model):
             super().init_weights()
 
     def save_pretrained(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
-        """When the model is sharded every rank must call this; the first one writes."""
+        """As in transformers, only the first rank writes. When the model is sharded every rank must call this."""
         if zero.has_shards(self) and kwargs.get("state_dict") is None:
             kwargs["state_dict"] = zero.whole_on_main(self)
             if not ranks.is_main():
@@ -241,8 +243,11 @@ class VLOOMPreTrainedModelBase(Model):
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("private", True)
         super().save_pretrained(save_directory, *args, **kwargs)
-        if not self.can_generate() and hasattr(self, "generation_config") and ranks.is_main():
+        if not ranks.is_main() or not Path(save_directory).is_dir():
+            return
+        if not self.can_generate() and hasattr(self, "generation_config"):
             self.generation_config.save_pretrained(save_directory)
+        follow_umask(Path(save_directory), "*.safetensors")
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """One commit, with a model card. Takes `private` (default true), `revision`, `token` and `commit_message`."""
