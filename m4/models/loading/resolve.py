@@ -57,7 +57,11 @@ def _language_config(config: VLOOMConfig, hub_options: dict[str, Any]) -> PreTra
             raise UsageError(f"{name!r} is a composed model already. Load it with from_pretrained (model.pretrained).")
         if getattr(whole, "quantization_config", None):
             raise UsageError(f"{name!r} is quantised. Name the model's full-precision weights.")
-        text_config = changed_config(whole.get_text_config(decoder=True), changes, "language_model_params")
+        text_config = whole.get_text_config(decoder=True)
+        # A vision-language model may say for its language model that the head is tied.
+        if text_config is not whole and (source.json("config.json") or {}).get("tie_word_embeddings"):
+            text_config.tie_word_embeddings = True
+        text_config = changed_config(text_config, changes, "language_model_params")
     if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING or text_config.is_encoder_decoder:
         raise UsageError(f"{name or 'This'!r} is a {text_config.model_type} model, not a causal language model.")
     if not config.backbone_dropout:
