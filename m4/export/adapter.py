@@ -16,11 +16,10 @@ from m4.models.idefics import keys
 from m4.models.idefics.reading import foreign_format
 from m4.models.loading.sources import Source
 from m4.models.parts import is_stock
-from m4.training.checkpoints.as_model import load_for_inference
+from m4.training.checkpoints.as_model import find_checkpoint, load_for_inference
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.file import read_run
 from m4.training.families.start import first_model
-from m4.training.families.stock_start import stock_source
 
 
 @torch.no_grad()
@@ -46,13 +45,21 @@ def write_adapter(checkpoint: Checkpoint | None, folder: Path, trusted: bool) ->
 
     trained = checkpoint.store.tensors("weights")
     weights = {renamed(name).replace(".default.", "."): trained.read(name) for name in trained.file_of}
-    if foreign or stock_source(run):
+    if is_stock(merged) and find_checkpoint(str(run.model.pretrained)):
+        base = load_for_inference(str(run.model.pretrained), dtype=torch.float32)[0].cpu()
+    elif foreign or is_stock(merged):
         base = AutoModelForImageTextToText.from_pretrained(run.model.pretrained, dtype=torch.float32)
     else:
         base, _ = first_model(
             run.model_copy(update={"model": run.model.model_copy(update={"lora": None})}), torch.float32
         )
     whole = _modules_holding(base, weights)
+    # Such as LLaVA-OneVision's image_newline, which belongs to no module of its own. peft writes over the base's.
+    loose = {
+        name: weight
+        for name, weight in base.named_parameters()
+        if name in weights and not name.startswith(tuple(f"{each}." for each in whole))
+    }
     peft.LoraConfig(
         r=run.model.lora.rank,
         lora_alpha=run.model.lora.alpha,
@@ -74,6 +81,8 @@ def write_adapter(checkpoint: Checkpoint | None, folder: Path, trusted: bool) ->
     del inputs["labels"]
     theirs = inputs | {"pixel_values": inputs["pixel_values"][None]} if foreign else inputs
     found, expected = peft.PeftModel.from_pretrained(base, str(folder)).eval()(**theirs).logits, merged(**inputs).logits
+    if missed := [name for name, weight in loose.items() if not torch.equal(weight, weights[name].to(weight.dtype))]:
+        raise UsageError(f"{missed[0]} was trained, but peft does not load it from an adapter.")
     return checked_difference(found, expected, "an adapter")
 
 
@@ -97,8 +106,4 @@ def _modules_holding(base: Any, weights: dict[str, torch.Tensor]) -> list[str]:
         raise UsageError(
             "Cross-attention blocks that train do not fit the adapter format, since peft cannot replace them."
         )
-    if loose := [
-        name for name in weights.keys() & known.keys() if not name.startswith(tuple(f"{each}." for each in found))
-    ]:
-        raise UsageError(f"{loose[0]} was trained, but belongs to no module that peft could save whole.")
     return found
