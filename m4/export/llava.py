@@ -2,16 +2,24 @@
 
 import transformers as hf
 
+from m4.compat.transformers import save_as_published
 from m4.export.check import chat_prompts as prompts
 from m4.export.preprocessing import image_options, stock_tokenizer
 from m4.models.language.tokens import BOUNDARY, IMAGE
-from m4.models.stock.writing import as_llava as stock_model
+from m4.models.stock.writing import as_llava
 from m4.models.vision import features
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
 __all__ = ["NAME", "likely_cause", "prompts", "stock_model", "stock_processor"]
 NAME = "llava"
+
+
+def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
+    stock = as_llava(model)
+    # vLLM knows no other keys.
+    save_as_published(stock)
+    return stock
 
 
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
