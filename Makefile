@@ -5,7 +5,7 @@ export PYTHONPATH := $(CURDIR)
 QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py tests/hub/test_exports.py \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
-.PHONY: quickstart test test-slow test-cuda test-slurm test-families test-serving test-real test-browser test-manual soak test-oldest test-oldest-quick lint bench docs
+.PHONY: quickstart test test-matrix test-slow test-cuda test-slurm test-families test-serving test-real test-browser test-manual soak test-oldest test-oldest-quick lint bench docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -19,6 +19,10 @@ quickstart: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --durations 12
 	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) test-cuda; fi
+
+# Every pair of features against a plain loop. Draw other combinations as in: MATRIX_SEED=1 make test-matrix
+test-matrix: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'matrix or not matrix' tests/matrix
 
 # The longest of the tests on several ranks.
 test-slow: .venv/installed

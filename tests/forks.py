@@ -13,6 +13,7 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
         *("m4.cli.app", "m4.training.run", "deepspeed", "peft", "transformers.models.llama.modeling_llama"),
+        *("bitsandbytes", "m4.export", "m4.evaluation.answers", "transformers.models.auto.processing_auto"),
         # Starting DeepSpeed's engine imports these.
         *("torch._inductor.compile_fx", "torch._functorch.partitioners", "networkx"),
     ]

@@ -132,7 +132,7 @@ class Backbones:
         self.root = root
 
     def language(self, family="llama"):
-        return self._saved(f"lm-{family}", lambda: (make_language_model(family), make_tokenizer()))
+        return self.saved(f"lm-{family}", lambda: (make_language_model(family), make_tokenizer()))
 
     def vision(self, kind="dinov2"):
         """The folder's name says nothing of the encoder's kind."""
@@ -141,7 +141,7 @@ class Backbones:
             if not folder.exists():
                 save_open_clip(folder) if kind == "open_clip" else save_timm(kind, folder)
             return str(folder)
-        return self._saved(folder.name, lambda: make_encoder(kind))
+        return self.saved(folder.name, lambda: make_encoder(kind))
 
     def compose(self, family="llama", kind="dinov2", **settings):
         settings = {"vision_model_name": self.vision(kind), "alpha_initializer": "ones"} | CONNECTOR | settings
@@ -149,7 +149,7 @@ class Backbones:
         model = VLOOMForCausalLM.from_pretrained_models(self.language(family), **settings)
         return model, VLOOMProcessor.for_model(model)
 
-    def _saved(self, name, make):
+    def saved(self, name, make):
         folder = self.root / name
         if not folder.exists():
             with torch.random.fork_rng():

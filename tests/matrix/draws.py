@@ -1,0 +1,70 @@
+"""The features, the pairs of them that are refused, and draws that cover every pair of values."""
+
+import random
+from collections import namedtuple
+from itertools import combinations
+
+from tests.stock_models import STOCK, WITH_VIDEO
+
+FEATURES = {
+    "family": ["cross_attention", "inline", "connector", "subclass", "architecture", *STOCK],
+    "images": ["square", "native", "tiles", "video", "none", "shared"],
+    "parts": ["frozen", "lora", "quantised", "unfrozen"],
+    "packing": ["packed", "padded", "padding_free"],
+    "precision": ["fp32", "bf16"],
+    "engine": ["ddp", "zero1", "zero2", "zero3"],
+    "ranks": [1, 2, 3],
+    "switch": ["plain", "recompute", "cache", "workers"],
+    "command": ["train", "resume", "validate", "eval", "generate", "export"],
+}
+
+# Two values, and what the message calls each of them.
+REFUSALS = {
+    **{("quantised", f"zero{stage}"): ("model.quantize", "zero_stage") for stage in (1, 2, 3)},
+    **{(family, "tiles"): ("cross_attention", "max_tiles_per_side") for family in ("cross_attention", "subclass")},
+    ("architecture", "native"): ("model.architecture", "image_fit: native"),
+    **{(family, "video"): (family, "video") for family in STOCK if family not in WITH_VIDEO},
+}
+
+
+class Draw(namedtuple("Draw", FEATURES)):
+    def __str__(self):
+        return "-".join(map(str, self))
+
+    @property
+    def refusal(self):
+        return next((words for pair, words in REFUSALS.items() if set(pair) <= set(self)), None)
+
+    @property
+    def covered(self):
+        """A refused draw shows nothing of its other values."""
+        return {pair for pair in combinations(self, 2) if not self.refusal or pair in REFUSALS}
+
+
+def all_pairs():
+    return [(a, b) for first, second in combinations(FEATURES.values(), 2) for a in first for b in second]
+
+
+def covering(seed):
+    """Each draw begins with a pair that is still open, and gets the values that close the most others."""
+    chance, draws, left = random.Random(seed), [], dict.fromkeys(all_pairs())
+    while left:
+        pair = next(iter(left))
+        draws.append(
+            max((_completed(pair, left, chance) for _ in range(8)), key=lambda d: len(d.covered & left.keys()))
+        )
+        left = {other: None for other in left if other not in draws[-1].covered}
+    return draws
+
+
+def _completed(pair, left, chance):
+    chosen = list(pair)
+    for values in chance.sample(list(FEATURES.values()), len(FEATURES)):
+        if not set(values) & set(pair):
+            legal = [value for value in values if not _count(REFUSALS, value, chosen)]
+            chosen.append(max(chance.sample(legal, len(legal)), key=lambda value: _count(left, value, chosen)))
+    return Draw(*(next(value for value in values if value in chosen) for values in FEATURES.values()))
+
+
+def _count(pairs, value, others):
+    return sum((value, other) in pairs or (other, value) in pairs for other in others)

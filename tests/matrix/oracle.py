@@ -1,0 +1,133 @@
+"""What a draw must agree with: a plain loop over one document at a time, in one process and in fp32."""
+
+import bitsandbytes.functional as bnb
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+from m4.data.readers import open_dataset
+from m4.data.settings import EncodingSettings
+from m4.evaluation.stock import predictor_for
+from m4.models import calling
+from m4.models.parts import is_own, parts_of
+from m4.training.adapters import add_lora
+from m4.training.config.file import load_run, load_source
+from m4.training.families.start import first_model
+from m4.training.preview import Preview
+from m4.training.quantization import BLOCK, quantizable
+from tests.matrix.setting import ROWS, STEPS
+from tests.stock_models import STOCK
+
+
+class Plain:
+    """A model that is only ever given one document, and asked for its logits."""
+
+    def __init__(self, model, processor, called=None):
+        self.model, self.called = model, called or model
+        self.predictor = predictor_for(model, processor, EncodingSettings())
+
+    def logits(self, inputs):
+        found = calling.call(self.model, inputs) if is_own(type(self.model)) else self.called(**inputs, use_cache=False)
+        return found["logits"][0]
+
+    def inputs(self, document):
+        inputs = self.predictor.inputs([self.predictor.encoder.whole(document)], "right")
+        return inputs, inputs.pop("labels")[0]
+
+    def loss(self, document):
+        """Summed over its learned tokens, and their number."""
+        inputs, labels = self.inputs(document)
+        logits = self.logits(inputs)[:-1, : getattr(self.model.config, "num_tokens", None)]
+        return F.cross_entropy(logits, labels[1:], reduction="sum"), int((labels != -100).sum())
+
+    def mean_loss(self, documents):
+        losses, counts = zip(*map(self.loss, documents), strict=True)
+        return sum(losses) / sum(counts)
+
+    @torch.no_grad()
+    def losses(self, documents):
+        return [float(self.mean_loss([document])) for document in documents]
+
+    @torch.no_grad()
+    def greedy(self, prompt, count):
+        """Without a cache. None if the model writes a token that stands for an image, which cannot be read again."""
+        (inputs, _), said = self.inputs(prompt), []
+        tokenizer, ends = self.predictor.encoder.processor.tokenizer, self.model.generation_config.eos_token_id
+        while len(said) < count and not set(said) & set(np.ravel(ends)):
+            if set(said) & set(tokenizer.added_tokens_decoder):
+                return None
+            said.append(int(self.logits(inputs)[-1, : len(tokenizer)].argmax()))
+            for name in (name for name in inputs if name.endswith(("_ids", "attention_mask"))):
+                inputs[name] = F.pad(
+                    inputs[name], (0, 1), value={"input_ids": said[-1], "attention_mask": 1}.get(name, 0)
+                )
+        return tokenizer.decode(said, skip_special_tokens=True).strip()
+
+
+def documents_in(path):
+    return [document for _, document in open_dataset(*load_source(str(path))).records()]
+
+
+def starting_model(draw, run):
+    if draw.family not in STOCK:
+        return first_model(run, torch.float32)
+    model = hf.AutoModelForImageTextToText.from_pretrained(run.model.pretrained, dtype=torch.float32)
+    parts = parts_of(model)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(draw.parts == "unfrozen" or parts[name] == "connector")
+    if run.model.lora:
+        add_lora(model, run.model.lora, run.train.seed)
+    processor = hf.AutoProcessor.from_pretrained(run.model.pretrained)
+    return model, processor
+
+
+def steps_of(draw, run):
+    """The documents of each step. The order is the product's, and has tests of its own."""
+    preview = Preview(run)
+    preview.encoder.shares_pictures = draw.family in ("cross_attention", "inline", "connector")
+
+    def samples(segment):
+        record = preview.train[0].shard(segment.address.shard).read(segment.address.record)
+        if segment.positions is not None:
+            return record.separate()
+        return [each for each in record.separate() if np.array_equal(preview.encoder.whole(each).ids, segment.ids)]
+
+    rows = [[each for segment in row.segments for each in samples(segment)] for row in preview.rows(STEPS * ROWS)]
+    return [[each for row in rows[step * ROWS :][:ROWS] for each in row] for step in range(STEPS)]
+
+
+class Oracle(Plain):
+    def __init__(self, draw, config):
+        self.draw, self.run = draw, load_run(config)
+        model, processor = starting_model(draw, self.run)
+        super().__init__(model.eval(), processor)
+        self.predictor.encoder.images.settings.max_frames = self.run.model.max_video_frames
+        layers = quantizable(model, parts_of(model).get) if draw.parts == "quantised" else {}
+        self._originals = {layer.weight: layer.weight.data for layer in layers.values()}
+        for weight in self._originals:
+            rounded = weight.data.bfloat16().float() if draw.precision == "bf16" else weight.data
+            weight.data = bnb.dequantize_4bit(*bnb.quantize_4bit(rounded, blocksize=BLOCK, quant_type="nf4"))
+
+    def train(self):
+        """Yields each step's metrics, once the weights have changed."""
+        settings, weights = self.run.train, [weight for weight in self.model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.Adam(
+            weights, settings.lr, (settings.adam_beta1, settings.adam_beta2), settings.adam_eps
+        )
+        for documents in steps_of(self.draw, self.run):
+            losses, counts = zip(*map(self.loss, documents), strict=True)
+            loss = sum(losses) / sum(counts)
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight)
+            # Text alone does not reach a connector.
+            if loss.requires_grad:
+                loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(weights, settings.max_grad_norm)
+            optimizer.step()
+            yield {"loss": loss.item(), "grad_norm": norm.item(), "learned_tokens": sum(counts)}
+
+    def unquantise(self):
+        """As a run does with the model that it saves."""
+        for weight, original in self._originals.items():
+            weight.data = original

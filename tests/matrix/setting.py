@@ -1,0 +1,119 @@
+"""A draw's model, data and config."""
+
+from unittest.mock import patch
+
+import yaml
+
+from tests.clips import write_clip
+from tests.runs import REALLY_SHARDED, ROOT, write_jsonl
+from tests.stock_models import STOCK, save_stock
+from tests.tiny import CONNECTOR, GATED, make_language_model, make_tokenizer, picture
+
+STEPS, ROWS = 3, 3
+ANSWERS = ["a red circle", "the large blue triangle", "green"]
+# Only layers whose width is a multiple of 64 are quantised.
+WIDE = {"intermediate_size": 64}
+SIZES = {"native": [(40, 16), (16, 16), (17, 50), (9, 12)], "tiles": [(64, 20), (16, 16), (30, 61), (48, 48)]}
+
+# Each fusion is shaped to fit a stock format, so that there is one to export to.
+INLINE = {"fusion": "inline", "use_resampler": False}
+FAMILIES = {
+    "cross_attention": CONNECTOR | {"alpha_initializer": "ones", "cross_layer_interval": 1},
+    "inline": INLINE | {"projector_type": "mlp", "vision_feature_layer": -1},
+    "connector": {"fusion": "inline", "connector": f"{ROOT}/examples/own_connector.py:Pooled"},
+    "subclass": CONNECTOR | {"alpha_initializer": "ones", "architecture": "tests.own_parts:PassesThrough"},
+    # Its auxiliary loss depends on the batch.
+    "architecture": {
+        "fusion": "inline",
+        "architecture": f"{ROOT}/examples/own_architecture.py:QueryModel",
+        "architecture_params": {"overlap_weight": 0},
+    },
+}
+IMAGES = {"native": {"image_fit": "native", "max_image_tokens": 12}, "tiles": {"max_tiles_per_side": 2}}
+INLINE_IMAGES = {
+    "native": {"image_markup": "lfm2", "vision_feature_layer": None},
+    "tiles": {"projector_type": "linear", "vision_feature_layer": None},
+}
+PARTS = {
+    "frozen": {},
+    "lora": {"lora": {"rank": 2, "alpha": 2, "backbones": ["language", "vision"]}},
+    "quantised": {"lora": {"rank": 2, "alpha": 2}, "quantize": "nf4"},
+    "unfrozen": {"freeze_text_layers": False, "freeze_vision_layers": False, "freeze_lm_head": False},
+}
+PACKING = {"packed": {}, "padded": {"packing": False}, "padding_free": {"packing": False, "padding_free": True}}
+
+
+def export_format(draw):
+    is_ours = draw.family in ("cross_attention", "inline")
+    if "lora" in PARTS[draw.parts] and (draw.family == "inline" or draw.family in STOCK):
+        return "adapter"
+    if not is_ours or draw.images == "video" or (draw.family, draw.images) == ("cross_attention", "native"):
+        return "vloom"
+    if draw.family == "cross_attention":
+        return "idefics"
+    return {"native": "lfm2_vl", "tiles": "idefics3"}.get(draw.images, "llava")
+
+
+def write_records(draw, path, count, first):
+    """Chats with none to two images or clips. With `shared`, those with an image have up to three questions."""
+    sizes, records = SIZES.get(draw.images, [(24, 24)]), []
+    for number in range(first, first + count):
+        shown = []
+        for index in range(0 if draw.images == "none" else (1, 0, 2, 1, 1)[number % 5]):
+            name = f"{number}-{index}.{'mp4' if draw.images == 'video' and not index and number % 2 else 'png'}"
+            if name.endswith("mp4"):
+                write_clip(path.parent / name, [20 * number % 255, 90, 255, 30] * (1 + number % 4 * 2))
+            else:
+                picture(10 * number + index, sizes[(number + index) % len(sizes)]).save(path.parent / name)
+            shown.append({"type": "video" if name.endswith("mp4") else "image", "path": name})
+        messages = []
+        for turn in range(1 + number % 3 if draw.images == "shared" and shown and not first else 1):
+            question = [*([] if turn else shown), {"type": "text", "text": f"A photo {number} of {turn}?"}]
+            answer = ANSWERS[(number + turn) % len(ANSWERS)]
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        records.append({"messages": messages})
+    return str(write_jsonl(path, records))
+
+
+def model_settings(draw, backbones):
+    if draw.family in STOCK:
+        folder = backbones.root / f"wide-{draw.family}"
+        if not folder.exists():
+            with patch.dict(GATED, WIDE):
+                save_stock(draw.family, folder)
+        # Its processor decides what becomes of an image's size.
+        return {"pretrained": str(folder)}
+    language = backbones.saved(
+        "wide-llama", lambda: (make_language_model("llama", max_position_embeddings=1024, **WIDE), make_tokenizer())
+    )
+    encoder = backbones.vision({"cross_attention": "clip", "inline": "siglip"}.get(draw.family, "dinov2"))
+    shape = FAMILIES[draw.family] | IMAGES.get(draw.images, {})
+    shape |= INLINE_IMAGES.get(draw.images, {}) if draw.family == "inline" else {}
+    return {"language_model_name": language, "vision_model_name": encoder} | shape
+
+
+def write_run(draw, backbones, folder):
+    source = {"path": write_records(draw, folder / "train.jsonl", 20, 0), "share_pictures": draw.images == "shared"}
+    held_out = write_records(draw, folder / "held_out.jsonl", 5, 20)
+    data = {"train": [source], "pack_len": 128, "workers": int(draw.switch == "workers"), **PACKING[draw.packing]}
+    train = {
+        "output_dir": str(folder / "run"),
+        "steps": STEPS,
+        "global_batch_size": ROWS,
+        "micro_batch_size": 1 + len(str(draw)) % 2,
+        "precision": draw.precision,
+        "activation_checkpointing": draw.switch == "recompute",
+        "feature_cache": str(folder / "features") if draw.switch == "cache" else None,
+        "timeout_minutes": 1,
+        **{"lr": 5e-3, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0},
+        # With a tiny epsilon, Adam would blow up the rounding of gradients that are nearly zero.
+        "adam_eps": 1e-3,
+    }
+    if draw.engine != "ddp":
+        train |= {"zero_stage": int(draw.engine[-1]), "deepspeed": REALLY_SHARDED}
+    if draw.command == "validate":
+        data |= {"validation": [held_out]}
+        train |= {"validate_every": 2, "validation_task": "classify", "validation_samples": 1}
+    model = model_settings(draw, backbones) | PARTS[draw.parts] | {"max_video_frames": 3}
+    (folder / "run.yaml").write_text(yaml.safe_dump({"model": model, "data": data, "train": train}))
+    return folder / "run.yaml"

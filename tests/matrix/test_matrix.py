@@ -1,0 +1,131 @@
+"""Any two features agree with a plain loop, or are refused at the start. `MATRIX_SEED` gives other draws."""
+
+import json
+import os
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+
+import m4
+from m4.data.document import Text
+from m4.training.config.file import load_run
+from m4.training.logs import read_lines
+from tests.forks import command, launch
+from tests.matrix.draws import REFUSALS, Draw, all_pairs, covering
+from tests.matrix.oracle import Oracle, Plain, documents_in, starting_model
+from tests.matrix.setting import ANSWERS, export_format, write_run
+from tests.runs import metrics
+
+DRAWS = covering(int(os.environ.get("MATRIX_SEED", "0")))
+# What `make test` runs: each command once, among them combinations that have failed.
+SAMPLE = [
+    Draw("cross_attention", "native", "frozen", "packed", "fp32", "zero3", 2, "plain", "train"),
+    Draw("llava_onevision", "video", "lora", "packed", "fp32", "zero3", 2, "plain", "validate"),
+    Draw("inline", "shared", "quantised", "padding_free", "bf16", "ddp", 1, "cache", "export"),
+    Draw("connector", "tiles", "unfrozen", "padded", "fp32", "zero2", 2, "recompute", "resume"),
+    Draw("qwen2_5_vl", "native", "lora", "packed", "fp32", "ddp", 1, "workers", "generate"),
+    Draw("architecture", "square", "frozen", "packed", "fp32", "ddp", 1, "plain", "eval"),
+    Draw("inline", "square", "quantised", "packed", "fp32", "zero1", 1, "plain", "train"),
+]
+# For a mean loss, and relative for a gradient's norm.
+TOLERANCES = {"fp32": (2e-4, 3e-3), "bf16": (0.1, 0.15)}
+SECONDS = 120
+
+
+def test_the_draws_cover_every_pair_of_values():
+    assert set().union(*(draw.covered for draw in DRAWS)) == set(all_pairs()) >= REFUSALS.keys()
+
+
+class Trial:
+    def __init__(self, draw, backbones, folder):
+        self.draw, self.folder, self.config = draw, folder, write_run(draw, backbones, folder)
+        self.run, self.held_out = folder / "run", folder / "held_out.jsonl"
+        self.tolerance, self.norm_tolerance = TOLERANCES[draw.precision]
+
+    def launch(self, *words, ranks=None):
+        log = self.folder / f"{words[0]}.log"
+        return launch(command, *words, "--trust-remote-code", ranks=ranks or self.draw.ranks, log=log, timeout=SECONDS)
+
+    def vloom(self, *words, ranks=None):
+        code, output = self.launch(*words, ranks=ranks)
+        assert code == 0, output[-5000:]
+        return output
+
+
+@pytest.mark.timeout(4 * SECONDS)
+@pytest.mark.parametrize("draw", [*SAMPLE, *(pytest.param(each, marks=pytest.mark.matrix) for each in DRAWS)], ids=str)
+def test_a_draw_agrees_with_the_oracle_or_is_refused(draw, backbones, tmp_path):
+    trial = Trial(draw, backbones, tmp_path)
+    if draw.refusal:
+        code, output = trial.launch("train", trial.config)
+        message = output.partition("Error: ")[2].replace(str(tmp_path), "")
+        assert code == 1 and "Traceback" not in output and all(word in message for word in draw.refusal), output
+        assert not (trial.run / "metrics.jsonl").exists()
+        return
+    if draw.command == "resume":
+        trial.vloom("train", trial.config, "train.callbacks=[tests.own_parts:StopsAtStepTwo]")
+    assert ("Resuming from step 2" in trial.vloom("train", trial.config)) == (draw.command == "resume")
+
+    oracle, documents = Oracle(draw, trial.config), documents_in(trial.held_out)
+    for line, expected in zip(metrics(trial.run), oracle.train(), strict=True):
+        assert (line["learned_tokens"], line["skipped"]) == (expected["learned_tokens"], 0)
+        assert line["loss"] == pytest.approx(expected["loss"], abs=trial.tolerance)
+        assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=trial.norm_tolerance, abs=1e-6)
+        if draw.command == "validate" and line["step"] > 1:
+            check_validation(trial, line, oracle, documents)
+    oracle.unquantise()
+    final = Plain(*m4.load(trial.run / "final", trust_remote_code=True, dtype=torch.float32))
+    assert final.losses(documents) == pytest.approx(oracle.losses(documents), abs=3 * trial.tolerance)
+    if check := {"eval": check_eval, "generate": check_generate, "export": check_export}.get(draw.command):
+        check(trial, final, documents)
+
+
+@torch.no_grad()
+def likelihoods(plain, document):
+    """Of each answer in place of the document's own."""
+    answered = {answer: replace(document, parts=(*document.parts[:-1], Text(answer))) for answer in ANSWERS}
+    return {answer: -float(plain.loss(each)[0]) for answer, each in answered.items()}
+
+
+@torch.no_grad()
+def check_validation(trial, line, oracle, documents):
+    assert line["val_loss"] == pytest.approx(float(oracle.mean_loss(documents)), abs=trial.tolerance)
+    margins = []
+    for document in documents:
+        found = likelihoods(oracle, document)
+        margins.append(found.pop(document.parts[-1].text) - max(found.values()))
+    # Rounding may decide between answers that are nearly as likely.
+    least, most = (sum(margin > bound for margin in margins) for bound in (5 * trial.tolerance, -5 * trial.tolerance))
+    assert least <= round(line["val_accuracy"] * len(documents)) <= most
+
+
+@torch.no_grad()
+def check_eval(trial, final, documents):
+    asked = "eval", trial.run, trial.held_out, "--batch-size", 2
+    output = trial.vloom(*asked, "--task", "perplexity", "--json")
+    (report,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    assert report["metrics"]["loss"] == pytest.approx(float(final.mean_loss(documents)), abs=2e-4)
+    trial.vloom(*asked, "--task", "classify", "--out", trial.folder / "ranked.jsonl")
+    ranked = [line["log_likelihood"] for line in read_lines(trial.folder / "ranked.jsonl")]
+    assert ranked == pytest.approx([max(likelihoods(final, each).values()) for each in documents], abs=2e-3)
+
+
+def check_generate(trial, final, documents):
+    out = trial.folder / "answers.jsonl"
+    trial.vloom("generate", trial.run, "--data", trial.held_out, "--out", out, "--max-new-tokens", 4, ranks=1)
+    expected = [final.greedy(document.before_the_answer(), 4) for document in documents]
+    pairs = [(line["text"], text) for line, text in zip(read_lines(out), expected, strict=True) if text is not None]
+    assert len(pairs) > 1 and all(said == text for said, text in pairs), pairs
+
+
+def check_export(trial, final, documents):
+    out, format = trial.folder / "exported", export_format(trial.draw)
+    trial.vloom("export", trial.run, out, "--format", format, ranks=1)
+    if format == "adapter":
+        base, processor = starting_model(trial.draw, load_run(trial.config, ["model.lora=null"]))
+        exported = Plain(final.model, processor, peft.PeftModel.from_pretrained(base, out).eval())
+    else:
+        exported = Plain(*m4.load(out, trust_remote_code=True, dtype=torch.float32))
+    assert exported.losses(documents) == pytest.approx(final.losses(documents), abs=1e-3)
