@@ -96,7 +96,8 @@ class Trainer(Stepper):
             stack.callback(callback.close)
             check_state(callback)
 
-        self._tell(start_one)
+        with ranks.waited_for():
+            self._tell(start_one)
         self._agree()
 
     def train(self) -> str:
@@ -125,7 +126,8 @@ class Trainer(Stepper):
             self._tell(lambda callback: callback.before_step(self))
             metrics = self._step(loader)
             self._standing = replace(self.progress), loader.cursors
-            self._tell(lambda callback: callback.on_step(self, metrics))  # noqa: B023
+            with ranks.waited_for():
+                self._tell(lambda callback: callback.on_step(self, metrics))  # noqa: B023
             end, saves, is_writing = self._agree()
             self._saves = False
             if not is_writing:
