@@ -21,7 +21,7 @@ FEATURES = {
 # Two values, and what the message calls each of them.
 REFUSALS = {
     **{("quantised", f"zero{stage}"): ("model.quantize", "zero_stage") for stage in (1, 2, 3)},
-    **{(family, "tiles"): ("cross_attention", "max_tiles_per_side") for family in ("cross_attention", "subclass")},
+    **{(family, "tiles"): ("fusion", "Tiles") for family in ("cross_attention", "subclass")},
     ("architecture", "native"): ("model.architecture", "image_fit: native"),
     **{(family, "video"): (family, "video") for family in STOCK if family not in WITH_VIDEO},
 }
