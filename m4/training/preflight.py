@@ -22,7 +22,7 @@ from m4.distributed import ranks, zero
 from m4.errors import Outage, UsageError
 from m4.hub.upload import Destination
 from m4.training.callbacks import Callback
-from m4.training.callbacks.best import Best, check_best_is_ours, check_watched_metric
+from m4.training.callbacks.best import Best, best_so_far, check_best_is_ours, check_watched_metric
 from m4.training.callbacks.named import users_callbacks
 from m4.training.callbacks.trackers import check_trackers
 from m4.training.checkpoints import run_folder
@@ -48,6 +48,7 @@ class Start:
     callbacks: list[Callback]
     identity: dict[str, Any]
     checkpoint: Checkpoint | None
+    best: Best | None
     # Whether the checkpoint has all the steps that were asked for.
     is_over: bool
 
@@ -75,7 +76,9 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
         check_same_run(Path(run.train.output_dir), stored, identity | lengths_of(run))
         run_folder.check_length(Path(run.train.output_dir), checkpoint.progress, run.train)
         identity |= checkpoint.identity
-    start = Start(datasets, validation, optimizer, callbacks, identity, checkpoint, _is_over(run, checkpoint))
+    best = best_so_far(run, validation, checkpoint)
+    is_over = _is_over(run, checkpoint) or bool(best and best.is_out_of_patience)
+    start = Start(datasets, validation, optimizer, callbacks, identity, checkpoint, best, is_over)
 
     def decode(document: Document) -> None:
         document.check(run.data.max_pictures, run.data.max_characters)
@@ -109,14 +112,10 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
 def _is_over(run: RunSettings, checkpoint: Checkpoint | None) -> bool:
     if checkpoint is None:
         return False
-    progress, best = checkpoint.progress, Best(run)
-    if state := checkpoint.callbacks.get("Best.0"):
-        best.load_state_dict(state)
+    progress = checkpoint.progress
     if run.train.epochs:
-        return best.is_out_of_patience or progress.records >= run.train.epochs * sum(
-            map(sum, progress.shard_sizes or ())
-        )
-    return best.is_out_of_patience or progress.step == run.train.steps
+        return progress.records >= run.train.epochs * sum(map(sum, progress.shard_sizes or ()))
+    return progress.step == run.train.steps
 
 
 def _try_sources(run: RunSettings, start: Start, use: Callable[[Document], None]) -> None:

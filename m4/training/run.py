@@ -17,13 +17,14 @@ from m4.models.language.context import context_length
 from m4.models.products import faster_products
 from m4.training import preflight
 from m4.training.callbacks import Callback, by_name
-from m4.training.callbacks.best import Best, export_if_missing
+from m4.training.callbacks.best import export_if_missing
 from m4.training.callbacks.cuts import Cuts
 from m4.training.callbacks.display import Display
 from m4.training.callbacks.health import Health
 from m4.training.callbacks.log import RunLog
 from m4.training.callbacks.profiler import Profiler
 from m4.training.callbacks.pusher import BackgroundPusher
+from m4.training.callbacks.settings_record import SettingsRecord, warn_of_unused_changes
 from m4.training.callbacks.stopping import StopRequests
 from m4.training.callbacks.task_score import TaskScore
 from m4.training.callbacks.trackers import Trackers
@@ -80,6 +81,8 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         stack.enter_context(faults_recorded(folder))
 
         start = preflight.before_the_model(run, callbacks, device)
+        if start.checkpoint and start.is_over and ranks.is_main():
+            warn_of_unused_changes(run, start.checkpoint)
         if start.checkpoint and start.is_over and ranks.on_main(lambda: run_folder.has_final(folder, start.step)):
             logger.info("%s is already finished, at step %d. Its model is in %s.", folder, start.step, folder / "final")
             export_if_missing(run, start.checkpoint)
@@ -188,7 +191,8 @@ def _callbacks(run: RunSettings, start: preflight.Start, own: list[Callback], st
         Validator(validation, log) if validation else None,
         TaskScore(validation) if run.train.validation_task else None,
         *start.callbacks,
-        Best(run) if run.train.keep_best or run.train.patience else None,
+        start.best,
+        SettingsRecord(run),
         log,
         Trackers() if main and run.train.trackers else None,
         Display() if main else None,
