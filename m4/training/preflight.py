@@ -15,6 +15,7 @@ from m4.code import files_of
 from m4.data.dataset import DATA_VERSION, Dataset
 from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
+from m4.data.overlap import warn_of_overlap
 from m4.data.preflight import find_usable_record
 from m4.data.readers import open_sources
 from m4.data.source import source_names
@@ -85,6 +86,8 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
         for picture in document.pictures:
             picture.stills(run.data.max_pixels, run.data.max_video_seconds)
 
+    if not start.is_over:
+        ranks.on_main(lambda: warn_of_overlap(run.data, datasets, validation))
     _try_sources(run, start, decode)
     return start
 
