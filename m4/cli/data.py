@@ -7,6 +7,7 @@ import typer
 from m4.cli.options import AsJson, Config, Trust
 from m4.cli.tables import print_table
 from m4.errors import UsageError
+from m4.urls import guarded
 
 app = typer.Typer(help="Look at data before training on it.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -36,7 +37,7 @@ def check(
 
         source, limits = load_source(path, changes or [])
         report = check_source(open_dataset(source, limits), limits, limit=limit)
-    sources = report.get("sources", {path: report})
+    sources = report.get("sources", {str(guarded(path)): report})
     if as_json:
         print(json.dumps(report))
     else:
