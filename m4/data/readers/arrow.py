@@ -15,7 +15,8 @@ from m4.data.document import BadRecord
 from m4.data.places import Place
 from m4.data.readers.nulls import without_nulls
 from m4.data.readers.table import Options, Record, Table, UnreadableFile
-from m4.errors import UsageError, first_line
+from m4.errors import UsageError, first_line, keeping_secret
+from m4.urls import private_form
 
 # Rows are laid out in runs of about this size, so that reading one reads little more.
 RUN_BYTES = 2**16
@@ -166,9 +167,11 @@ def _load(place: Place, options: Options) -> Any:
     import datasets
 
     try:
-        if any((place / name).is_file() for name in ("state.json", "dataset_dict.json")):
-            return datasets.load_from_disk(place.url)
-        return datasets.load_dataset(place.url, options.source.subset, revision=options.source.revision)
+        with keeping_secret(place.url):
+            if any((place / name).is_file() for name in ("state.json", "dataset_dict.json")):
+                return datasets.load_from_disk(private_form(place.url))
+            source = options.source
+            return datasets.load_dataset(private_form(place.url), source.subset, revision=source.revision)
     except (OSError, ValueError, RuntimeError) as error:
         local = "" if Path(place.url).exists() else "no such file or folder is here, and as a hub id "
         raise UsageError(f"Cannot read {place}: {local}it gives: {first_line(error)}") from error

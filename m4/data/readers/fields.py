@@ -92,7 +92,7 @@ def _is_url(value: Any) -> bool:
 def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     """Which field plays each role, judging by a source's first records."""
     present = {field_name(name) for record in records for name in record}
-    columns = {}
+    columns: dict[str, str] = {}
     for role, names in [*NAMES.items(), *(_SINCE_VERSION_3.items() if options.data_version >= 3 else ())]:
         if found := next((name for name in names.split() if name in present), None):
             columns.setdefault(role, found)
