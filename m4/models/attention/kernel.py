@@ -32,7 +32,8 @@ def obstacle(query: Tensor, value: Tensor) -> str | None:
     if not query.is_cuda or query.device.index not in FAULTS:
         return ""
     if query.dtype not in (torch.bfloat16, torch.float16):
-        return "the kernel takes only bf16 and fp16"
+        # The start-up probes run in fp32, whatever a run's precision is.
+        return "the kernel takes only bf16 and fp16" if torch.is_grad_enabled() else ""
     if query.shape[-1] != value.shape[-1] or query.shape[-1] % 8 or query.shape[-1] > 256:
         return "the kernel takes only heads of one width, a multiple of 8 up to 256"
     return FAULTS[query.device.index]

@@ -17,9 +17,13 @@ from m4.errors import UsageError, first_line
 from m4.models.attention.reach import Boundaries
 from m4.models.language.attention import BY_DOCUMENT, kept_apart, takes_boundaries
 from m4.models.language.embedding import embedded
+from m4.models.language.exact import in_fp32
 
 # How many of the probe's tokens form its first document.
 _FIRST = 3
+# A packed document that notices another by this share of what it would within one document is not kept apart. It is not
+# zero, because a mixture of experts rounds in another way when it batches other tokens.
+LEAK = 5e-5
 # What a model raises when it is called in a way that it was not written for.
 MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
@@ -56,14 +60,15 @@ def measure_traits(model: PreTrainedModel) -> LanguageTraits:
     """
     size = model.get_input_embeddings().num_embeddings
     ids = (torch.arange(9, device=_device(model)) * 7 + 5).remainder(size).unsqueeze(0)
-    with refusing(model, "cannot be composed"), probing(model):
-        _check_causality(model, ids)
-        _check_positions(model, ids)
-        _switch_to_attention_by_document(model, ids)
+    with refusing(model, "cannot be composed"), probing(model), in_fp32(model):
+        logits = model(input_ids=ids, use_cache=False).logits[0].float()
+        _check_causality(model, ids, logits)
+        _check_positions(model, ids, logits)
+        has_switched = _switch_to_attention_by_document(model, ids)
         config, attention = model.config, attention_of(model.config)
         # Only our attention counts chunks from a document's start, rather than from the row's.
         miscounts = getattr(config, "attention_chunk_size", None) and attention not in BY_DOCUMENT.values()
-        isolates = not miscounts and _isolates_documents(model, ids)
+        isolates = has_switched or (not miscounts and _isolates_documents(model, ids))
         transform = logit_transform_of(model, ids[:, :2])
     by_document = isolates and (takes_boundaries(model.config) or "flex" in attention_of(model.config))
     # Llama 4 scales queries by their place in the row, from this one on.
@@ -86,8 +91,8 @@ def refusing(model: PreTrainedModel, verdict: str, advice: str = "") -> Iterator
 def probing(model: PreTrainedModel) -> Iterator[None]:
     config = model.config.get_text_config()
     attention = attention_of(config)
-    # Flash attention cannot run until the model has moved to its GPU.
-    stands_in = "flash" in attention and _device(model).type == "cpu"
+    # Flash attention runs neither on the host nor in fp32.
+    stands_in = "flash" in attention
     if stands_in:
         set_attention(config, "eager")
     modes = {module: module.training for module in model.modules()}
@@ -120,22 +125,19 @@ def _packed_logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
         return _last_logits(model, ids, _FIRST, **keywords)
 
 
-def _check_causality(model: PreTrainedModel, ids: Tensor) -> None:
+def _check_causality(model: PreTrainedModel, ids: Tensor, own: Tensor) -> None:
     """One that sees ahead would learn to copy, and have a fine loss."""
-    rows = ids, torch.cat([ids[:, :_FIRST], ids[:, _FIRST:].flip(1) // 2], dim=1)
-    first, second = (model(input_ids=row, use_cache=False).logits[0].float() for row in rows)
-    change = (first - second).abs()
-    if change[:_FIRST].max() > change[_FIRST:].max() * (1e-4 if model.dtype == torch.float32 else 0.1):
+    other = torch.cat([ids[:, :_FIRST], ids[:, _FIRST:].flip(1) // 2], dim=1)
+    change = (own - model(input_ids=other, use_cache=False).logits[0]).abs()
+    if change[:_FIRST].max() > change[_FIRST:].max() * 1e-4:
         raise UsageError(f"This {model.config.model_type} model is not causal: its tokens see those that follow.")
 
 
-def _check_positions(model: PreTrainedModel, ids: Tensor) -> None:
+def _check_positions(model: PreTrainedModel, ids: Tensor, own: Tensor) -> None:
     """RoBERTa's start at 2, and ours would shift what it has learned of them."""
-    own, other = (model(input_ids=row, use_cache=False).logits[0].float() for row in (ids, ids.flip(1)))
+    other = model(input_ids=ids.flip(1), use_cache=False).logits[0]
     counted = model(input_ids=ids, position_ids=torch.arange(ids.shape[1], device=ids.device)[None], use_cache=False)
-    if (counted.logits[0] - own).abs().mean() > (other - own).abs().mean() * (
-        1e-3 if model.dtype == torch.float32 else 0.1
-    ):
+    if (counted.logits[0] - own).abs().mean() > (other - own).abs().mean() * 1e-3:
         raise UsageError(
             f"{model.config.model_type} models cannot be composed: their positions do not count from zero."
         )
@@ -146,25 +148,24 @@ def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
     rows = ids, torch.cat([ids[:, -_FIRST:], ids[:, _FIRST:]], dim=1)
     packed = _packed_logits(model, rows[0]) - _packed_logits(model, rows[1])
     joined = _last_logits(model, rows[0], 0) - _last_logits(model, rows[1], 0)
-    # A mixture of experts batches tokens differently in the two rows, so rounding may differ.
-    return float(packed.abs().max()) < 1e-3 * float(joined[_FIRST:].abs().max())
+    return float(packed.abs().max()) < LEAK * float(joined[_FIRST:].abs().max())
 
 
-def _switch_to_attention_by_document(model: PreTrainedModel, ids: Tensor) -> None:
+def _switch_to_attention_by_document(model: PreTrainedModel, ids: Tensor) -> bool:
     """Only if a packed document then gives what the stock model gives with the one before it masked out."""
     stock = attention_of(model.config)
     if stock not in BY_DOCUMENT or not takes_any_attention(model):
-        return
+        return False
     with _short_sighted(model.config):
         alone = _last_logits(model, ids, _FIRST, attention_mask=(torch.arange(ids.shape[1]) >= _FIRST)[None].to(ids))
         leak = (_last_logits(model, ids, 0)[_FIRST:] - alone).abs().mean()
-        allowed = leak * (1e-2 if model.dtype == torch.float32 else 0.2)
         set_attention(model.config, BY_DOCUMENT[stock])
         # These errors come from code that needs the mask as a tensor.
         with suppress(*MISFITS):
-            if (_packed_logits(model, ids) - alone).abs().mean() <= allowed and _isolates_documents(model, ids):
-                return
+            if (_packed_logits(model, ids) - alone).abs().mean() <= leak * 1e-2 and _isolates_documents(model, ids):
+                return True
         set_attention(model.config, stock)
+    return False
 
 
 @contextmanager
