@@ -15,7 +15,9 @@ from m4.errors import UsageError
 from m4.models import vision  # noqa: F401  (registers the configs of timm and open_clip encoders)
 from m4.models.settings import ModelSettings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# How documents become tokens. In version 1, every special token in a document's text was spelled out.
+TEXT_VERSION = 2
 CODE_KEYS = ("architecture", "connector")
 _DEFAULT_TYPES = {"text_config": "llama", "vision_config": "clip_vision_model"}
 
@@ -31,6 +33,7 @@ class VLOOMConfig(PreTrainedConfig):
     auto_map: ClassVar[dict[str, str]] = {}
 
     format_version: int = FORMAT_VERSION
+    text_version: int = TEXT_VERSION
     # text_config.vocab_size counts every row: pretrained, added and padding.
     text_config: Any = None
     vision_config: Any = None
@@ -58,7 +61,9 @@ class VLOOMConfig(PreTrainedConfig):
                 f"This model has format {self.format_version}, and this release of m4 reads up to {FORMAT_VERSION}. "
                 "Upgrade m4."
             )
-        # Version 2 only adds settings, whose defaults are what version 1 did.
+        # The other settings that formats 2 and 3 add have defaults that do what format 1 did.
+        if self.format_version < 3:
+            self.text_version = 1
         self.format_version = FORMAT_VERSION
         names = list(ModelSettings.model_fields)
         # Any other attribute may be stored, as in every transformers config, but a near miss is a typing error.

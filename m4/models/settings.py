@@ -133,6 +133,8 @@ class ModelSettings(Settings):
     """Start every prompt and document with the tokenizer's BOS token, if it has one."""
     chat_template: Location | None = None
     """A Jinja template, a file that holds one, or the name of a model that has one. Default: the language model's."""
+    chat_template_kwargs: JsonParams = {}
+    """Keywords of the chat template, as in `{enable_thinking: false}`. They are saved in it as its defaults."""
     hide_image_after_eos: bool = False
     """As in IDEFICS: cross-attention loses sight of an image after an EOS token."""
 

@@ -36,7 +36,8 @@ def conversation(history: list[Exchange], as_chat: bool) -> Document:
     """The prompt for the last answer. Without `as_chat`, only that exchange's pictures and text, to be continued."""
 
     def asked(exchange: Exchange) -> list[Part]:
-        return [*map(_attached, exchange.files), *[Text(exchange.question, learned=False)] * bool(exchange.question)]
+        pages = [page for path in exchange.files for page in _attached(path).pages()]
+        return [*pages, *[Text(exchange.question, learned=False)] * bool(exchange.question)]
 
     if not as_chat:
         return Document(tuple(asked(history[-1])))
@@ -52,7 +53,7 @@ def _attached(path: Path) -> Picture:
 
 def stream(predictor: Predictor, prompt: Document, max_new_tokens: int, temperature: float) -> Iterator[str]:
     """The answer so far, again and again. Closing the iterator stops the model."""
-    streamer = TextIteratorStreamer(predictor.encoder.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = TextIteratorStreamer(predictor.encoder.tokenize, skip_prompt=True)
     options = {"do_sample": True, "temperature": temperature} if temperature else {}
     closed = Event()
 

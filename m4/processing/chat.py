@@ -32,6 +32,22 @@ _FLATTEN = (
     "{%- endfor -%}"
     "{%- set messages = flat.messages %}"
 )
+# Put before any template, it turns each video into text, as training does. Not all templates know a video.
+VIDEOS_AS_TEXT = (
+    "{%- set plain = namespace(messages=[], parts=[]) -%}"
+    "{%- for message in messages -%}"
+    "{%- if message['content'] is string or not message['content'] -%}"
+    "{%- set plain.messages = plain.messages + [message] -%}"
+    "{%- else -%}"
+    "{%- set plain.parts = [] -%}"
+    "{%- for part in message['content'] -%}"
+    "{%- set plain.parts = plain.parts + [dict(type='text', text='<video>') if part['type'] == 'video' else part] -%}"
+    "{%- endfor -%}"
+    "{%- set plain.messages = plain.messages + [dict(message, content=plain.parts)] -%}"
+    "{%- endif -%}"
+    "{%- endfor -%}"
+    "{%- set messages = plain.messages %}{{ '' }}"
+)
 _DEFAULT = (
     "{{ 'Tools: ' + tools | tojson + '\\n' if tools else '' }}"
     "{% for message in messages %}"
@@ -65,6 +81,11 @@ def multimodal_template(tokenizer: PreTrainedTokenizerBase, prepend_bos: bool) -
     if prepend_bos and tokenizer.bos_token and not rendered(template).startswith(tokenizer.bos_token):
         template = "{{ bos_token }}" + template
     return template
+
+
+def has_video(chat: Sequence[Message]) -> bool:
+    lists = (message["content"] for message in chat if isinstance(message.get("content"), list))
+    return any(entry["type"] == "video" for content in lists for entry in content)
 
 
 def content_of(markup: str) -> list[dict[str, str]]:

@@ -15,7 +15,7 @@ from m4.models.views import STILL
 from m4.processing.images import image_size, load_image
 from m4.processing.pixels import ImageProcessor
 from m4.processing.prompts import VIDEO, PictureMarkup
-from m4.processing.video import Clip, read_frames, sample_clip
+from m4.processing.video import Clip, each_frame, sample_clip
 
 
 @dataclass
@@ -49,9 +49,9 @@ class Media:
     def _add_clip(self, source: Any, metadata: Any) -> None:
         if metadata is None or isinstance(source, str | bytes) or not hasattr(source, "__len__"):
             clip = sample_clip(source, self.fitter.settings)
-            frames = read_frames(source, clip)
+            frames = each_frame(source, clip)
         else:
-            clip, frames = _as_described(source, metadata), [load_image(frame) for frame in source]
+            clip, frames = _as_described(source, metadata), map(load_image, source)
         self.written.append(self.markup.of_clip(clip, self.fitter.grid(clip.size)))
         self.views += self.fitter.fit_frames(frames)
         self.times += [time - clip.times[0] for time in clip.times]

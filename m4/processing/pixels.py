@@ -1,7 +1,8 @@
 """From a picture to the pixels that an encoder wants, as its own library would make them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -60,10 +61,11 @@ class ImageProcessor:
         pixels = self.normalize(torch.cat([patches.flatten(0, 1) for patches in cut]))
         return {"pixel_values": pixels, "image_grids": [tuple(patches.shape[:2]) for patches in cut]}
 
-    def fit_frames(self, frames: Sequence[Image.Image]) -> Tensor:
+    def fit_frames(self, frames: Iterable[Image.Image]) -> Tensor:
         """A clip as (frames, 3, height, width) bytes. Frames are not tiled, and all get the first one's shape."""
         fitter = ImageProcessor(self.settings.model_copy(update={"split": False}))
-        return torch.cat([fitter.fit(frame, frames[0].size) for frame in frames])
+        first = next(rest := iter(frames))
+        return torch.cat([fitter.fit(frame, first.size) for frame in chain([first], rest)])
 
     def fit(self, image: Image.Image, true_size: tuple[int, int] | None = None) -> Tensor:
         """An RGB picture as (views, 3, height, width) bytes: any tiles, then the whole."""

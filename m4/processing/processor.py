@@ -13,7 +13,7 @@ from m4.distributed import zero
 from m4.errors import UsageError
 from m4.hub.models import push_saved
 from m4.hub.snapshot import resolved_once
-from m4.models.config import FORMAT_VERSION, VLOOMConfig
+from m4.models.config import FORMAT_VERSION, TEXT_VERSION, VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
 from m4.models.language import tokens
 from m4.models.language.templates import end_of_turn
@@ -22,11 +22,13 @@ from m4.models.loading.saved import stop_also_at
 from m4.models.loading.sources import PINS, Source, take_hub_options
 from m4.models.vision.backend import ImageSettings
 from m4.processing.assistant_mask import assistant_mask, tile_grids
-from m4.processing.chat import multimodal_template
+from m4.processing.chat import VIDEOS_AS_TEXT, has_video, multimodal_template
+from m4.processing.content_tokens import content_tokens
 from m4.processing.media import Media
 from m4.processing.pixels import ImageProcessor
 from m4.processing.prompts import VIDEO, PictureMarkup
 from m4.processing.spans import SpanTokenizer
+from m4.processing.templates import with_defaults
 
 
 class VLOOMProcessor(ProcessorMixin):
@@ -43,6 +45,7 @@ class VLOOMProcessor(ProcessorMixin):
         image_boundaries: bool = True,
         fusion: str | None = None,
         image_markup: str | None = None,
+        text_version: int = TEXT_VERSION,
     ) -> None:
         if format_version > FORMAT_VERSION:
             raise UsageError(f"This processor has format {format_version}, which is newer than this m4. Upgrade m4.")
@@ -54,6 +57,7 @@ class VLOOMProcessor(ProcessorMixin):
         self.image_markup = image_markup
         # The first release's processors do not say.
         self.fusion = fusion or ("cross_attention" if image_seq_len == 1 else "inline")
+        self.text_version = text_version if format_version >= 3 else 1
         self.format_version = FORMAT_VERSION
         self.image_token = tokens.IMAGE
         self.image_token_id = tokenizer.convert_tokens_to_ids(tokens.IMAGE)
@@ -98,7 +102,7 @@ class VLOOMProcessor(ProcessorMixin):
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokens.markup_tokens(config)[0]
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
-        template = multimodal_template(tokenizer, config.prepend_bos)
+        template = with_defaults(multimodal_template(tokenizer, config.prepend_bos), config.chat_template_kwargs)
         if (
             hasattr(model, "generation_config")
             and (ending := end_of_turn(tokenizer, template)) in tokenizer.get_added_vocab()
@@ -113,6 +117,7 @@ class VLOOMProcessor(ProcessorMixin):
             image_boundaries=config.image_markup not in ("llava", "lfm2"),
             image_markup=config.image_markup,
             fusion=config.fusion,
+            text_version=config.text_version,
         )
 
     @classmethod
@@ -141,6 +146,9 @@ class VLOOMProcessor(ProcessorMixin):
         **kwargs: Any,
     ) -> Any:
         """transformers' own. `assistant_masks` marks what training learns: each answer, and the token that ends it."""
+        chats = [conversation] if isinstance(conversation[0], Mapping) else conversation
+        if any(has_video(chat) for chat in chats if isinstance(chat, list | tuple)):
+            chat_template = VIDEOS_AS_TEXT + (chat_template or self.chat_template)
         render = partial(super().apply_chat_template, chat_template=chat_template)
         batch = super().apply_chat_template(conversation, chat_template, *args, **kwargs)
         if not return_assistant_tokens_mask:
@@ -148,8 +156,7 @@ class VLOOMProcessor(ProcessorMixin):
         if not isinstance(batch, Mapping):
             raise UsageError("return_assistant_tokens_mask needs tokenize=True and return_dict=True.")
         render = partial(render, **kwargs | {"tokenize": False})
-        tokenizer, masks = SpanTokenizer(self.tokenizer), []
-        chats = [conversation] if isinstance(conversation[0], Mapping) else conversation
+        tokenizer, masks = SpanTokenizer(self.tokenizer, self.content_tokens), []
         merge = self.image_processor.settings.merge
         cells = ((int(rows) // merge, int(columns) // merge) for rows, columns in batch.get("image_grids", ()))
         for chat, row, real in zip(chats, batch["input_ids"], batch["attention_mask"], strict=True):
@@ -169,6 +176,10 @@ class VLOOMProcessor(ProcessorMixin):
     def start(self) -> str:
         """What every prompt and document begins with."""
         return (self.tokenizer.bos_token or "") if self.prepend_bos else ""
+
+    @property
+    def content_tokens(self) -> frozenset[str]:
+        return content_tokens(self) if self.text_version > 1 else frozenset()
 
     @property
     def markup(self) -> PictureMarkup:
@@ -196,6 +207,8 @@ class VLOOMProcessor(ProcessorMixin):
         *,
         videos: Any = None,
         video_metadata: Any = None,
+        fps: float | None = None,
+        num_frames: int | None = None,
         add_special_tokens: bool = True,
         padding_side: str = "left",
         do_image_splitting: bool | None = None,
@@ -204,7 +217,8 @@ class VLOOMProcessor(ProcessorMixin):
     ) -> BatchFeature:
         """Each `<image>` in `text` stands for one of `images`: a list for each prompt, or all in one list.
 
-        Each `<video>` stands for one of `videos`: a file, its bytes, or its frames.
+        Each `<video>` stands for one of `videos`: a file, its bytes, or its frames. `fps` and `num_frames` take the
+        place of the model's `video_fps` and `max_video_frames`.
         A prompt starts with BOS, if the tokenizer has one, and gets no EOS. Other keywords go to the tokenizer.
         """
         if text is None:
@@ -215,6 +229,10 @@ class VLOOMProcessor(ProcessorMixin):
         media = Media(self.image_processor, self.markup)
         if do_image_splitting is not None:
             media.fitter.settings.split = do_image_splitting
+        media.fitter.settings.video_fps = fps or media.fitter.settings.video_fps
+        media.fitter.settings.max_frames = num_frames or media.fitter.settings.max_frames
+        # `apply_chat_template` sets it. Only frames that come with `video_metadata` count as chosen already.
+        tokenizer_options.pop("do_sample_frames", None)
         media.gather(prompts, images, videos, video_metadata)
         if len(media.written) > sum(prompt.count(tokens.IMAGE) for prompt in prompts):
             prompts = [prompt.replace(VIDEO, tokens.IMAGE) for prompt in prompts]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
@@ -26,6 +27,8 @@ class ImageSettings(Settings):
     max_tokens: PositiveInt = 256
     video_fps: PositiveFloat = 1.0
     max_frames: PositiveInt = 16
+    # SmolVLM2 takes a single frame of a short clip, and leaves out a long clip's first and last second.
+    samples_as_smolvlm: bool = False
     longest_edge: PositiveInt | None = None
     split: bool = True
     # The picture is scaled to size / crop_fraction before the centre is cropped.
@@ -35,6 +38,15 @@ class ImageSettings(Settings):
     library: Literal["transformers", "pillow"] = "transformers"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+    def frame_numbers(self, seconds: float, rate: float) -> np.ndarray:
+        """Those to take, spread evenly, of a clip that has `rate` frames a second."""
+        total, fewest = max(1, round(seconds * rate)), 1 if self.samples_as_smolvlm else 2
+        first, last = 0, total - 1
+        if self.samples_as_smolvlm and seconds - 2 > self.max_frames * self.video_fps:
+            first, last = int(rate), min(last, int(total - rate))
+        count = min(last - first + 1, self.max_frames, max(fewest, round(seconds * self.video_fps)))
+        return np.linspace(first, last, count, dtype=int)
 
 
 @dataclass(frozen=True)
