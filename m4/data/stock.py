@@ -1,8 +1,8 @@
 """Encoding and collating for transformers' own vision-language models, through their processors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ from PIL import Image
 
 from m4.data.collate import Batch, Collator
 from m4.data.cutting import Tokens
-from m4.data.document import BadRecord, Document, Picture, Text, Turn, Video
+from m4.data.document import BadRecord, Document, Picture, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address
 from m4.data.packing import Piece, Row, Segment
 from m4.data.settings import EncodingSettings
 from m4.models.stock.packing import Rows
 from m4.processing.spans import Span
-from m4.processing.stock import Processed, Shown, StockProcessor
-from m4.processing.video import Clip
+from m4.processing.stock import Processed, StockProcessor
+from m4.processing.stock_media import Shown, in_groups, joined
 
 # No processor refuses a picture of this size.
 BLANK = Image.new("RGB", (64, 64))
@@ -31,14 +31,12 @@ class StockEncoder(DocumentEncoder):
     def __init__(self, processor: StockProcessor, settings: EncodingSettings) -> None:
         super().__init__(processor, settings)
         self.shares_pictures = False
-        self._written_for, self._around = lru_cache(1024)(self._written_for_blanks), processor.around("image")
+        self.tokenize.added_start = processor.added_start if processor.text_version > 1 else ""
+        self._around = processor.around("image")
+        self._acceptable, self._written_for = lru_cache(1024)(processor.acceptable), lru_cache(1024)(processor.written)
 
     def decoded(self, tokens: Tokens) -> Processed:
-        limit = self.settings.max_pixels
-        shown: list[Shown] = [
-            (each.clip, each.frames(limit)) if isinstance(each, Video) and each.clip else each.load(limit)
-            for each in tokens.pictures
-        ]
+        shown = [replace(self._blank(each), read=partial(self._images, each)) for each in tokens.pictures]
         processed = self.processor.processed(shown)
         expected, _ = self.tokenize([Span(text, markup=True) for text in processed.written])
         marks = [self.processor.tokenizer.convert_tokens_to_ids(token) for token in self.processor.tokens.values()]
@@ -46,20 +44,20 @@ class StockEncoder(DocumentEncoder):
             raise BadRecord("It is longer than seq_len, and its images take other tokens once it is cut.")
         return processed
 
-    def filler(self, *, is_video: bool = False) -> Segment:
-        """A document of no source, with a blank picture or clip and nothing to learn."""
-        shown = Video([BLANK] * 2) if is_video else Picture(BLANK)
-        tokens = self.whole(Document((Turn("user"), shown, Text(".", False))))
-        return Piece(tokens, -1, Address(0, 0, 0), "", 0).decoded(self)
+    def smallest(self, image: Image.Image = BLANK, text: str = ".", *, is_video: bool = False) -> Segment:
+        """A document of no source and with nothing to learn, in which the image or clip has the fewest tokens."""
+        processed = self.processor.smallest(image, is_video=is_video)
+        before, after = ("", "") if is_video else self._around
+        spans = [Span(self.processor.start + before + processed.written[0] + after, markup=True), Span(text)]
+        return replace(self.text_segment(*spans), pixels=processed)
+
+    def text_segment(self, *spans: Span) -> Segment:
+        ids, _ = self.tokenize(spans)
+        return Piece(Tokens(ids, np.zeros(len(ids), dtype=bool)), -1, Address(0, 0, 0), "", 0).decoded(self)
 
     def model_inputs(self, ids: np.ndarray, processed: Sequence[Processed]) -> dict[str, torch.Tensor]:
-        """The processor's outputs for a batch. Those of unequal size are padded with zeros, as its own batches are."""
-        inputs = {}
-        for name in dict.fromkeys(name for each in processed for name in each.arrays):
-            arrays = [each.arrays[name] for each in processed if name in each.arrays]
-            shape = np.max([array.shape for array in arrays], axis=0)
-            padding = ([(0, 0), *((0, more) for more in (shape - array.shape)[1:])] for array in arrays)
-            inputs[name] = np.concatenate([np.pad(*pair) for pair in zip(arrays, padding, strict=True)])
+        """The processor's outputs for a batch."""
+        inputs = joined([each.arrays for each in processed])
         for name in self._sample.kinds:
             inputs[name] = np.zeros_like(ids)
             for token, kind in {pair for each in processed for pair in each.kinds[name].items() if pair[1]}:
@@ -68,12 +66,12 @@ class StockEncoder(DocumentEncoder):
 
     @cached_property
     def _sample(self) -> Processed:
-        return self.processor.processed([BLANK])
+        return self.processor.smallest(BLANK)
 
     @cached_property
     def _stacks_clips(self) -> bool:
         """If so, all clips of a batch need the same number of frames."""
-        arrays = self.processor.processed([(Clip(2, BLANK.size, (0, 1), 1), [BLANK] * 2)]).arrays
+        arrays = self.processor.smallest(BLANK, is_video=True).arrays
         return "pixel_values_videos" in arrays and arrays["pixel_values_videos"].ndim == 5
 
     def _sampled(self, video: Video) -> Video:
@@ -84,21 +82,20 @@ class StockEncoder(DocumentEncoder):
         return video
 
     def _all_written(self, pictures: list[Picture]) -> list[tuple[Picture, str]]:
-        pictures = [self._sampled(each) if isinstance(each, Video) else each for each in pictures]
-        shapes = tuple(
-            each.clip if isinstance(each, Video) else each.size(self.settings.max_pixels) for each in pictures
-        )
-        return list(zip(pictures, self._written_for(shapes), strict=True)) if pictures else []
-
-    def _written_for_blanks(self, shapes: tuple[Any, ...]) -> list[str]:
         """Tokens follow from sizes, so nothing is decoded while a document waits to be packed."""
-        blanks: list[Shown] = [
-            (shape, [Image.new("RGB", shape.size)] * len(shape.times))
-            if isinstance(shape, Clip)
-            else Image.new("RGB", shape)
-            for shape in shapes
-        ]
-        return self.processor.processed(blanks).written
+        pictures = [self._sampled(each) if isinstance(each, Video) else each for each in pictures]
+        groups = in_groups([self._blank(each) for each in pictures])
+        return list(zip(pictures, [text for group in groups for text in self._written_for(tuple(group))], strict=True))
+
+    def _blank(self, picture: Picture) -> Shown:
+        clip = picture.clip if isinstance(picture, Video) else None
+        return self._acceptable(Shown(clip.size if clip else picture.size(self.settings.max_pixels), clip))
+
+    def _images(self, picture: Picture) -> Iterable[Image.Image]:
+        limit = self.settings.max_pixels
+        if isinstance(picture, Video):
+            return replace(picture, clip=self._blank(picture).clip).each_frame(limit)
+        return [picture.load(limit)]
 
     def _spans(self, document: Document) -> list[Span | None]:
         """Outside a chat, a picture gets what the template would write around it. A clip's text has that already."""

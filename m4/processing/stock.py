@@ -1,30 +1,39 @@
 """The processor of one of transformers' vision-language models, behind the few calls that training makes."""
 
 import re
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 from transformers import AutoProcessor
-from transformers.video_utils import VideoMetadata
 
 from m4.errors import UsageError, first_line
-from m4.models.language.templates import read_chat_template
+from m4.models.config import TEXT_VERSION
+from m4.models.language.templates import end_of_turn, read_chat_template
 from m4.models.language.tokens import IMAGE
 from m4.models.language.traits import MISFITS
+from m4.models.loading.saved import stop_also_at
 from m4.models.loading.sources import Source
+from m4.models.settings import ModelSettings
 from m4.models.stock.loading import unsupported
 from m4.models.vision.backend import ImageSettings
 from m4.processing.answers import shared_start
+from m4.processing.content_tokens import content_tokens
 from m4.processing.prompts import PictureMarkup
+from m4.processing.stock_media import SAFE_RATIO, Shown, in_groups, joined, media_arguments
+from m4.processing.stock_params import check_params, limit_frames
+from m4.processing.templates import with_defaults
 from m4.processing.video import Clip
 
 FILES = ("*.json", "*.jinja", "*.txt", "*.model")
-Shown = Image.Image | tuple[Clip, Sequence[Image.Image]]
+# What a run adds to the model's config: how it sampled videos, and its `TEXT_VERSION`.
+SAMPLING, _TEXT_VERSION = "vloom_video_sampling", "vloom_text_version"
 
 
 def load_stock_processor(source: Source, params: dict[str, Any] | None = None, chat_template: str | None = None) -> Any:
@@ -37,6 +46,24 @@ def load_stock_processor(source: Source, params: dict[str, Any] | None = None, c
     if not processor.chat_template:
         raise UsageError(f"{source.name} has no chat template. Set model.chat_template.")
     return processor
+
+
+def stop_at_ends(model: Any, processor: Any) -> None:
+    """Generation also stops at the tokens with which training ends an answer and a caption."""
+    tokenizer = processor.tokenizer
+    stop_also_at(model.generation_config, tokenizer.eos_token_id)
+    stop_also_at(model.generation_config, tokenizer.get_added_vocab().get(end_of_turn(tokenizer, _template(processor))))
+
+
+def _template(processor: Any) -> str:
+    """A processor may have several, by name."""
+    templates = processor.chat_template
+    return templates["default"] if isinstance(templates, dict) else templates
+
+
+def _saved_text_version(config: Mapping[str, Any]) -> int:
+    """Only a model that m4 has trained has a `prompt_form`."""
+    return config.get(_TEXT_VERSION, 1 if "prompt_form" in config else TEXT_VERSION)
 
 
 @dataclass
@@ -58,7 +85,10 @@ class StockProcessor:
 
     markup = PictureMarkup(1, tiled=False, bounded=False)
 
-    def __init__(self, own: Any, sampling: dict[str, Any]) -> None:
+    def __init__(self, own: Any, sampling: dict[str, Any], text_version: int = TEXT_VERSION) -> None:
+        self.text_version = text_version
+        # A run that began by skipping the shapes that its processor refuses must go on doing so.
+        self.skips_odd_shapes = False
         self.own, self.tokenizer, self.decode, self.batch_decode = own, own.tokenizer, own.decode, own.batch_decode
         self.image_settings = {"size": 1} | sampling
         self.image_processor = SimpleNamespace(settings=ImageSettings.parse(self.image_settings))
@@ -66,11 +96,13 @@ class StockProcessor:
         if getattr(own, "video_processor", None) and getattr(own, "video_token", None):
             self.tokens["video"] = str(own.video_token)
         self.image_token_id = self.tokenizer.convert_tokens_to_ids(self.tokens["image"])
-        bos = self.tokenizer.bos_token
-        starts = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id or self._rendered([]).startswith(
-            bos or "\0"
+        bos = self.tokenizer.bos_token or ""
+        is_written = self._rendered([]).startswith(bos)
+        # The BOS that the tokenizer adds where the template writes none.
+        self.added_start = (
+            bos if not is_written and self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id else ""
         )
-        self.start = bos if bos and starts else ""
+        self.start = bos if is_written else self.added_start
         if "video" in self.tokens and self.tokens["video"] not in self._rendered([{"type": "video"}]):
             del self.tokens["video"]
         # A processor may replace what stands around a video too.
@@ -79,6 +111,44 @@ class StockProcessor:
         )
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
+
+    @classmethod
+    def of_model(cls, own: Any, config: Any) -> Self:
+        """It reads documents as the model did in training."""
+        return cls(own, getattr(config, SAMPLING, {}), _saved_text_version(vars(config)))
+
+    @classmethod
+    def for_run(cls, source: Source, settings: ModelSettings, params: dict[str, Any], *, resumes: bool = False) -> Self:
+        """A run that resumes has saved in `source` what it made of the settings."""
+        config = source.json("config.json") or {}
+        asked = {"video_fps": settings.video_fps, "max_frames": settings.max_video_frames}
+        sampling = config.get(SAMPLING, {}) | {name: number for name, number in asked.items() if number}
+        own = load_stock_processor(source, params, None if resumes else settings.chat_template)
+        if resumes:
+            processor = cls(own, sampling, _saved_text_version(config))
+            processor.skips_odd_shapes = processor.text_version == 1
+            return processor
+        check_params(own, params)
+        limit_frames(own, params)
+        if settings.chat_template_kwargs:
+            own.chat_template = with_defaults(_template(own), settings.chat_template_kwargs)
+        return cls(own, sampling)
+
+    def describe_in(self, config: Any) -> None:
+        config.update({_TEXT_VERSION: self.text_version})
+        config.update({SAMPLING: self.image_settings} if len(self.image_settings) > 1 else {})
+
+    @property
+    def chat_template(self) -> str:
+        return _template(self.own)
+
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self.own.chat_template = template
+
+    @property
+    def content_tokens(self) -> frozenset[str]:
+        return content_tokens(self.own) if self.text_version > 1 else frozenset()
 
     def apply_chat_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
         as_video = {"type": "video"}
@@ -103,21 +173,45 @@ class StockProcessor:
         before, after = before[shared_start(plain, before) :], after[: after.index("?")]
         return "".join(re.findall(special, before)), after
 
+    def acceptable(self, shown: Shown) -> Shown:
+        """Itself if the processor takes it, and else the nearest that it does take."""
+        is_usual = max(shown.size) <= SAFE_RATIO * min(shown.size) and not (shown.clip and shown.count == 1)
+        if is_usual or self.skips_odd_shapes:
+            return shown
+        *better, last = shown.stand_ins()
+        for candidate in better:
+            with suppress(UsageError):
+                self._processed([candidate])
+                return candidate
+        return last
+
+    def written(self, group: Sequence[Shown]) -> list[str]:
+        """The text for each of one group."""
+        return self._processed(group).written
+
     def processed(self, shown: Sequence[Shown]) -> Processed:
-        """All together, since a picture's tokens may depend on how many there are."""
-        clips, stills = (
-            [each for each in shown if isinstance(each, tuple)],
-            [each for each in shown if not isinstance(each, tuple)],
-        )
-        tags = [self._token("video" if isinstance(each, tuple) else "image") for each in shown]
-        given: dict[str, Any] = {"images": [stills]} if stills else {}
-        if clips:
-            given |= {"videos": [[np.array(frames) for _, frames in clips]], "do_sample_frames": False}
-            given["video_metadata"] = [[_described(clip) for clip, _ in clips]]
+        parts = [self._processed(group) for group in in_groups(shown)]
+        kinds = {name: dict(ChainMap(*(part.kinds[name] for part in parts))) for name in parts[0].kinds}
+        arrays = joined([part.arrays for part in parts]) if len(parts) > 1 else parts[0].arrays
+        return Processed([text for part in parts for text in part.written], arrays, kinds)
+
+    def smallest(self, image: Image.Image, *, is_video: bool = False) -> Processed:
+        """An image without tiles, or a clip that shows it twice."""
+        if is_video:
+            return self._processed([Shown(image.size, Clip(2, image.size, (0, 1), 1), lambda: [image] * 2)])
+        takes = self.own.image_processor.valid_kwargs.__annotations__
+        whole = {name: False for name in ("do_image_splitting", "crop_to_patches") if name in takes}
+        return self._processed([Shown(image.size, read=lambda: [image])], images_kwargs=whole)
+
+    def _processed(self, group: Sequence[Shown], **options: Any) -> Processed:
+        tags = [self._token("video" if each.clip else "image") for each in group]
         end = self.tokenizer.eos_token
         try:
+            given = media_arguments(self.own, group) | options
             batch = self.own(text=[end.join(["", *tags, ""])], add_special_tokens=False, return_tensors="pt", **given)
-        except MISFITS as error:
+        except UsageError:
+            raise
+        except (*MISFITS, ArithmeticError) as error:
             raise UsageError(f"The model's processor refuses it: {first_line(error)}") from error
         ids = batch.pop("input_ids")[0].tolist()
         edges = [place for place, token in enumerate(ids) if token == self.tokenizer.eos_token_id]
@@ -142,9 +236,3 @@ class StockProcessor:
     def _rendered(self, entries: list[dict[str, str]]) -> str:
         chat = [{"role": "user", "content": [*entries, {"type": "text", "text": "?"}]}]
         return self.own.apply_chat_template(chat, tokenize=False)
-
-
-def _described(clip: Clip) -> VideoMetadata:
-    numbers = [round(time * clip.frames_per_second) for time in clip.times]
-    total = max(numbers[-1] + 1, round(clip.seconds * clip.frames_per_second))
-    return VideoMetadata(total, fps=clip.frames_per_second, duration=clip.seconds, frames_indices=numbers)

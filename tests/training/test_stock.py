@@ -14,8 +14,8 @@ from m4.models.vision.backend import ImageSettings
 from tests.clips import write_clip
 from tests.distributed.test_engines import SHARDED, cut_back, on_two_ranks
 from tests.forks import command, launch
+from tests.published_models import STOCK, WITH_VIDEO, save_stock
 from tests.runs import column, metrics, train, vloom, write_jsonl
-from tests.stock_models import STOCK, WITH_VIDEO, save_stock
 from tests.tiny import picture
 
 # `make test-families` has the others.
@@ -71,10 +71,14 @@ def own_loss(model, processor, records, folder):
                 video = Video(folder / entry["path"]).sampled(ImageSettings(size=1, max_frames=2), 10**6, 99)
                 described = hf.video_utils.VideoMetadata(20, fps=10, duration=2, frames_indices=[0, 19])
                 given = {"videos": [[video.frames(10**6)]], "video_metadata": [[described]], "do_sample_frames": False}
-        text = processor.apply_chat_template([question, answer]).removesuffix("\n")
-        batch = processor(text=[text], return_tensors="pt", **given)
+        text, tokenizer = processor.apply_chat_template([question, answer]).rstrip(), processor.tokenizer
+        said = answer["content"][0]["text"]
+        # LLaVA's template ends an answer with no token.
+        text += tokenizer.eos_token * text.endswith(said)
+        has_bos = text.startswith(tokenizer.bos_token or "")
+        batch = processor(text=[text], add_special_tokens=not has_bos, return_tensors="pt", **given)
         batch.pop("video_metadata", None)
-        learned = len(processor.tokenizer.encode(answer["content"][0]["text"])) + 1
+        learned = next(count for count in range(2, 99) if said in tokenizer.decode(batch.input_ids[0, -count:]))
         labels = batch.input_ids.clone()
         labels[:, :-learned] = -100
         total, count = total + model(**batch, labels=labels).loss * learned, count + learned
@@ -132,7 +136,7 @@ def test_a_run_stopped_on_one_process_resumes_under_zero3_on_two(family, tmp_pat
 def test_only_the_projector_trains_by_default_and_every_command_takes_the_run(tmp_path, capsys):
     config, model, processor, records = prepared("qwen2_5_vl", tmp_path)
     captions = write_jsonl(
-        tmp_path / "captions.jsonl", [{"image": f"{n}.png", "text": "say <image> or <|end|>"} for n in range(3)]
+        tmp_path / "captions.jsonl", [{"image": f"{n}.png", "text": "say <image> or <|im_end|>"} for n in range(3)]
     )
     lines = train(
         config,
@@ -182,9 +186,8 @@ def test_only_the_projector_trains_by_default_and_every_command_takes_the_run(tm
         rtol=0,
     )
     assert vloom("data", "show", config, "--json", f"data.train=[{captions}]", "--limit", 1) == 0
-    assert (
-        json.loads(capsys.readouterr().out)["text"] == "<|vision_start|><image><|vision_end|>say <image> or <|end|></s>"
-    )
+    shown = json.loads(capsys.readouterr().out)["text"]
+    assert shown == "<|vision_start|><image><|vision_end|>say <image> or <|im_end|><|im_end|>"
     for words in (
         ("plan", config),
         ("data", "check", config),

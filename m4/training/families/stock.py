@@ -17,49 +17,58 @@ from torch import Tensor, nn
 from m4.compat.transformers import activation_checkpointing_on, attention_of, set_attention
 from m4.data.collate import Batch
 from m4.data.document import Document, Picture, Text, Turn
-from m4.data.order import Address
-from m4.data.packing import Piece, Row, Segment
+from m4.data.packing import Row, Segment
 from m4.data.source import SourceSettings
-from m4.data.stock import StockCollator
+from m4.data.stock import StockCollator, StockEncoder
 from m4.data.tally import Tally
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
-from m4.evaluation.stock import SAMPLING, StockPredictor
+from m4.evaluation.stock import StockPredictor
 from m4.models.language.attention import BY_DOCUMENT
 from m4.models.language.building import decoder_layers
-from m4.models.language.traits import MISFITS, logit_transform_of, probing, refusing
+from m4.models.language.exact import in_fp32
+from m4.models.language.traits import LEAK, MISFITS, logit_transform_of, probing, refusing
 from m4.models.loading.sources import Source
-from m4.models.loading.weights import converted, load_weights
+from m4.models.loading.weights import converted
 from m4.models.loss import Targets, language_loss
 from m4.models.parts import language_model_of, parts_of, trains
+from m4.models.stock.layout import write_layout
 from m4.models.stock.loading import SUPPORTED, unsupported
 from m4.models.stock.packing import packed
-from m4.processing.stock import load_stock_processor
+from m4.processing.spans import Span
+from m4.processing.stock import StockProcessor, load_stock_processor, stop_at_ends
 from m4.training.adapters import add_lora, plain_name
 from m4.training.callbacks import Callback
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
 from m4.training.families.flops import Flops, StockFlops
-from m4.training.families.stock_start import frozen_skeleton, stock_encoder, stock_weights
+from m4.training.families.stock_start import frozen_model, stock_weights
 
 logger = logging.getLogger(__name__)
+
+# Nine tokens at least, with any tokenizer.
+_WORDS = "a red circle lies under two small blue squares"
 
 
 class Stock:
     has_own_code = False
 
     def __init__(self, run: RunSettings, source: Source, dtype: torch.dtype, checkpoint: Checkpoint | None) -> None:
-        self.run, self.model, self.encoder = run, frozen_skeleton(run, source, dtype), stock_encoder(run, source)
-        weights = checkpoint.weights(merge_adapters=False) if checkpoint else stock_weights(str(run.model.pretrained))
-        load_weights(self.model, weights)
+        self.run, self.model, self._source = run, frozen_model(run, source, dtype, checkpoint), source
+        processor = StockProcessor.for_run(source, run.model, run.model.processor_params, resumes=bool(checkpoint))
+        self.encoder = StockEncoder(processor, run.data)
+        stop_at_ends(self.model, processor.own)
         if run.model.lora:
             add_lora(self.model, run.model.lora, run.train.seed)
         self._language, self._parts = language_model_of(self.model), parts_of(self.model)
         self._is_sharded = zero.has_shards(self.model) and ranks.world_size() > 1
         self._packs = self._loops_over_pictures = False
-        with refusing(self.model, "cannot be trained", f" {SUPPORTED}"), probing(self.model):
-            self._try_the_model()
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else self.model.device
+        with refusing(self.model, "cannot be trained", f" {SUPPORTED}"):
+            self._check_token_ids()
+            with probing(self.model), in_fp32(self.model, device):
+                self._try_the_model()
         if run.train.activation_checkpointing:
             activation_checkpointing_on(self.model)
         self._flops = StockFlops(self.model)
@@ -80,7 +89,7 @@ class Stock:
     def collator(self, sources: list[SourceSettings]) -> StockCollator:
         needs_a_picture = ranks.world_size() > 1 or not trains(self._language)
         settings = self.run.data.model_copy(update={"padding_side": "right"})
-        filler = self.encoder.filler() if needs_a_picture else None
+        filler = self.encoder.smallest() if needs_a_picture else None
         return StockCollator(
             self.encoder, settings, sources, joins_rows=self._packs, filler=filler, keeps_segments=self._is_sharded
         )
@@ -138,11 +147,12 @@ class Stock:
         return []
 
     def describe(self, folder: Path, prompt_form: str) -> None:
-        config, sampling = self.model.config, self.encoder.processor.image_settings
+        config = self.model.config
         config.update({"architectures": [type(self.model).__name__], "prompt_form": prompt_form})
-        config.update({SAMPLING: sampling} if len(sampling) > 1 else {})
+        self.encoder.processor.describe_in(config)
         for part in (config, self.model.generation_config, self.encoder.processor.own):
             part.save_pretrained(folder)
+        write_layout(self._source, folder)
 
     def check_description(self, folder: Path) -> None:
         load_stock_processor(Source(str(folder)))
@@ -169,47 +179,62 @@ class Stock:
             any("pixel_values_videos" in each for each in arrays),
         ]
         pictures, clips = (int(most - mine) for most, mine in zip(ranks.highest(own), own, strict=True))
-        return [self.encoder.filler(is_video=is_video) for is_video in [False] * pictures + [True] * clips]
+        return [self.encoder.smallest(is_video=is_video) for is_video in [False] * pictures + [True] * clips]
 
-    def _try_the_model(self) -> None:
-        first, other, last = (self._sample(*given) for given in ((1, "a b c d"), (2, "d c b a"), (3, "a red circle")))
-        self._transform = logit_transform_of(self.model, torch.from_numpy(last.ids[None, -2:]).to(self.model.device))
-        calls: list[None] = []
-        with nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(None)):
-            alone, count = self._losses_of_last(last), len(calls)
-            self._losses_of_last(first, last)
-        self._loops_over_pictures = len(calls) != 2 * count
-        stock = attention_of(self._language.config)
-        set_attention(self._language.config, BY_DOCUMENT.get(stock, stock))
-        self._packs = self.run.data.packing or self.run.data.padding_free
-        is_exact = self.model.dtype == torch.float32
-        with suppress(*MISFITS):
-            after_one, after_another = (self._losses_of_last(earlier, last) for earlier in (first, other))
-            same = partial(torch.allclose, rtol=0)
-            if (
-                self._packs
-                and same(after_one, after_another, atol=1e-5 if is_exact else 1e-2)
-                and same(after_one, alone, atol=1e-3 if is_exact else 0.3)
-            ):
-                return
-        self._packs = False
-        set_attention(self._language.config, stock)
-
-    def _sample(self, seed: int, answer: str) -> Segment:
-        """A chat, whose ids must be those that the model's own processor gives."""
-        picture = Image.fromarray(np.random.default_rng(seed).integers(256, size=(64, 80, 3), dtype=np.uint8))
-        asked = Turn("user"), Picture(picture), Text("What is it?", False), Turn("assistant")
-        content = [{"type": "image", "image": picture}, {"type": "text", "text": "What is it?"}]
+    def _check_token_ids(self) -> None:
+        """A chat's must be those that the model's own processor gives."""
+        image = _noise((80, 64))
+        asked = Turn("user"), Picture(image), Text("What is it?", False), Turn("assistant")
+        content = [{"type": "image", "image": image}, {"type": "text", "text": "What is it?"}]
         theirs = self.encoder.processor.own.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
         )
         if self.encoder.whole(Document(asked)).ids.tolist() != list(theirs["input_ids"][0]):
             raise unsupported(str(self.run.model.pretrained), "its processor's token ids cannot be reproduced")
-        return Piece(self.encoder.whole(Document((*asked, Text(answer)))), 0, Address(0, 0, 0), "", 0).decoded(
-            self.encoder
-        )
 
-    def _losses_of_last(self, *documents: Segment) -> Tensor:
-        collate = replace(self.collator(self.run.data.train), keeps_segments=False)
-        batch = send(collate([Row(list(documents))]), self.model.device)
-        return self.loss(self.model, batch, 1).by_token[-1, : len(documents[-1].ids)].float().cpu()
+    def _try_the_model(self) -> None:
+        """A few passes, each on a few words or on one image without tiles."""
+        shown, words = self.encoder.smallest(_noise((64, 64)), "a red circle"), self.encoder.text_segment(Span(_WORDS))
+        self._transform = logit_transform_of(self.model, torch.from_numpy(words.ids[None, -2:]).to(self.model.device))
+        calls: list[None] = []
+        with nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(None)):
+            alone, count = self._losses([shown])[0], len(calls)
+            if self._is_sharded:
+                self._losses([shown, shown])
+                self._loops_over_pictures = len(calls) != 2 * count
+        if not (self.run.data.packing or self.run.data.padding_free):
+            return
+        # Two beginnings for one ending. How much it notices them within a document is the measure of a leak.
+        *beginnings, ending = (words.ids[start : start + 3] for start in (0, 3, 6))
+        joined = self._losses([_with_ids(words, np.concatenate([each, ending])) for each in beginnings])
+        noticed = (joined[0] - joined[1])[4:].abs().max()
+        stock = attention_of(self._language.config)
+        set_attention(self._language.config, BY_DOCUMENT.get(stock, stock))
+        self._packs = True
+        with suppress(*MISFITS):
+            one, other = (self._losses([_with_ids(words, each), _with_ids(words, ending)])[1] for each in beginnings)
+            if (one - other).abs().max() <= LEAK * noticed and torch.allclose(
+                self._losses([words, shown])[1][: len(alone)], alone, rtol=0, atol=1e-3
+            ):
+                return
+        self._packs = False
+        set_attention(self._language.config, stock)
+
+    def _losses(self, documents: list[Segment]) -> Tensor:
+        """Of each token of each document, but its first and those that stand for an image."""
+        marks = self.encoder.processor.image_token_id
+        learned = [
+            replace(each, source=0, learned=(each.ids != marks) & (np.arange(len(each.ids)) > 0)) for each in documents
+        ]
+        collate = replace(self.collator(self.run.data.train), keeps_segments=False, filler=None)
+        collate = replace(collate, settings=collate.settings.model_copy(update={"pad_to_length": None}))
+        batch = send(collate([Row(learned)]), self.model.device)
+        return self.loss(self.model, batch, 1).by_token[:, : max(len(each.ids) for each in documents)].float().cpu()
+
+
+def _noise(size: tuple[int, int]) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=(*reversed(size), 3), dtype=np.uint8))
+
+
+def _with_ids(segment: Segment, ids: np.ndarray) -> Segment:
+    return replace(segment, ids=ids)
