@@ -147,6 +147,11 @@ def with_secrets(text: str) -> str:
     return re.sub(pattern, lambda found: whole[found[0]], private_form(text))
 
 
+def whole(url: str) -> str:
+    """The URL in the environment that has this public form, if any. Within another, it would go to another host."""
+    return next((each for each in reversed(from_environment()) if each == private_form(url)), url)
+
+
 def from_environment() -> list[Url]:
     urls = (Url(line.strip()) for line in os.environ.get(VARIABLE, "").splitlines())
     return [url for url in urls if url.has_secret]

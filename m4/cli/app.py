@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import time
+import traceback
 from typing import Annotated
 
 import typer
@@ -72,4 +73,10 @@ def main(arguments: list[str] | None = None) -> None:
             time.sleep(SECONDS_FOR_THE_FIRST_RANK)
         else:
             print(without_secrets(f"Error: {error}"), file=sys.stderr)
+        sys.exit(1)
+    except Exception:
+        # Users' own code and its libraries may quote a URL anywhere.
+        if (public := without_secrets(told := traceback.format_exc())) == told:
+            raise
+        print(public, end="", file=sys.stderr)
         sys.exit(1)

@@ -17,7 +17,7 @@ from pydantic import (
 from m4 import files
 from m4.errors import UsageError
 from m4.schema import Settings
-from m4.urls import Url, guarded, with_secrets
+from m4.urls import Url, guarded, whole, without_secrets
 
 IN_MEMORY = "in-memory:"
 
@@ -34,7 +34,7 @@ class InMemory(str):
 def _location(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"Give a path, not a {type(value).__name__}.")
-    return guarded(with_secrets(os.fspath(value)))
+    return guarded(whole(os.fspath(value)))
 
 
 def _path(value: Any) -> str:
@@ -113,7 +113,7 @@ Sources = Annotated[list[SourceSettings], BeforeValidator(as_sources)]
 
 
 def source_names(sources: list[SourceSettings]) -> list[str]:
-    names = [files.encodable(source.name or _end_of(source.path)) for source in sources]
+    names = [files.encodable(without_secrets(source.name or "") or _end_of(source.path)) for source in sources]
     return [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
 
 

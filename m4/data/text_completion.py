@@ -75,7 +75,8 @@ def _texts(source: str, column: str, load_dataset_kwargs: dict[str, Any]) -> lis
         try:
             rows = datasets.load_dataset(source, **{"split": "train"} | load_dataset_kwargs)
         except (OSError, ValueError) as error:
-            raise UsageError(f"{source} is not a file, and datasets cannot load it: {error}") from error
+            # The cause may quote a signed URL.
+            raise UsageError(f"{source} is not a file, and datasets cannot load it: {error}") from None
         if column not in rows.column_names:
             raise UsageError(f"{source} has no column {column!r}. It has {rows.column_names}.")
         return list(rows[column])

@@ -18,7 +18,7 @@ from m4.data.source import SourceSettings, source_names
 from m4.errors import UsageError
 from m4.urls import Url, without_secrets
 from tests.data.server import served
-from tests.runs import free_port, write_jsonl
+from tests.runs import free_port, vloom, write_jsonl
 from tests.tiny import picture
 
 SECRET = "s3cr3tVALUE"
@@ -83,6 +83,18 @@ def test_a_url_without_a_secret_stays_as_it_is(text):
 
 def test_a_message_that_cuts_a_url_short_shows_none_of_its_password():
     assert SECRET[:6] not in str(BadRecord(f"{f'https://bob:{SECRET}@h/a.png'!r:.20} stands where text should."))
+
+
+def test_the_environment_completes_a_stored_url_but_not_one_within_another(monkeypatch):
+    monkeypatch.setenv("VLOOM_URLS", url := f"https://h/a.tar?sig={SECRET}")
+    assert SourceSettings(path="https://h/a.tar?REDACTED").path.private == url
+    assert SECRET not in SourceSettings(path="https://other/ https://h/a.tar?REDACTED").path.private
+
+
+def test_a_command_prints_no_secret_of_an_unforeseen_error(tmp_path, capsys):
+    register_reader("failing", lambda _: {}[f"https://h/a?sig={SECRET}"])
+    assert vloom("data", "check", tmp_path, "format=failing") == 1
+    assert "KeyError: 'https://h/a?REDACTED'" in capsys.readouterr().err
 
 
 def test_a_renewed_signature_is_the_same_file_and_another_query_is_not(tmp_path):

@@ -142,7 +142,10 @@ class RunSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _whole_urls(cls, values: Any) -> Any:
-        return each_string(values, with_secrets)
+        """For users' own code. Sources look after their URLs themselves."""
+        if not isinstance(values, dict):
+            return values
+        return {name: each if name == "data" else each_string(each, with_secrets) for name, each in values.items()}
 
     @model_validator(mode="after")
     def _quantised_weights_are_whole(self) -> Self:
