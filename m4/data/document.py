@@ -64,7 +64,9 @@ class Picture:
         if not isinstance(file, Path | bytes) or (isinstance(file, Path) and file.suffix.lower() in _ONE_PAGE):
             return [self]
         pages = pages_of(file, most)
-        return [Picture(page) for page in pages] if any(page.number for page in pages) else [self]
+        if any(page.number for page in pages):
+            return [Picture(page) for page in pages]
+        return [Picture(self.source.read) if isinstance(self.source, _MayHavePages) else self]
 
     def stills(self, max_pixels: int = MAX_PIXELS, max_seconds: float = MAX_SECONDS) -> list[Image.Image]:
         """The picture, or a few of a video's frames."""
