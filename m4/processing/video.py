@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from PIL import Image
 
 from m4.errors import UsageError, extra, first_line, is_passing
@@ -79,9 +78,7 @@ def sample_clip(
         seconds = end - start
     if seconds > max_seconds:
         raise UsageError(f"The video lasts {seconds:.0f} seconds, more than max_video_seconds={max_seconds:g}.")
-    total = max(1, round(seconds * rate))
-    count = min(total, settings.max_frames, max(2, round(seconds * settings.video_fps)))
-    return Clip(seconds, size, tuple((np.linspace(0, total - 1, count, dtype=int) / rate).tolist()), rate, start)
+    return Clip(seconds, size, tuple((settings.frame_numbers(seconds, rate) / rate).tolist()), rate, start)
 
 
 def read_frames(source: Any, clip: Clip, max_pixels: int = MAX_PIXELS) -> list[Image.Image]:
