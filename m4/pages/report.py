@@ -14,6 +14,7 @@ from m4 import files, safe_yaml
 from m4.errors import UsageError, extra
 from m4.pages.html import render
 from m4.training.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE, read_lines
+from m4.urls import public_values
 
 Line = dict[str, Any]
 MOST_POINTS = 400
@@ -67,7 +68,8 @@ def _differing(folders: list[Path]) -> dict[str, list[str]]:
         return {name: text for key, value in inner for name, text in flat(value, f"{prefix}{key}.").items()}
 
     paths = (folder / "config.yaml" for folder in folders)
-    configs = [flat(safe_yaml.load(file.read_bytes(), str(file)), "") if file.is_file() else {} for file in paths]
+    stored = (safe_yaml.load(file.read_bytes(), str(file)) if file.is_file() else None for file in paths)
+    configs = [flat(public_values(config), "") if config else {} for config in stored]
     names = dict.fromkeys(name for config in configs for name in config if name != "train.output_dir")
     values = {name: [config.get(name, "null") for config in configs] for name in names}
     return {name: own for name, own in values.items() if len(set(own)) > 1}

@@ -9,9 +9,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from m4 import locks, ownership
+from m4 import files, locks, ownership
 from m4.distributed import ranks
 from m4.errors import UsageError, some_of
+from m4.old_secrets import OldSecrets
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from m4.training.checkpoints.exporting import exported_step
 from m4.training.config.file import dump_run
@@ -98,6 +99,11 @@ def has_final(folder: Path, step: int) -> bool:
 def prepare(run: RunSettings, step: int, *, trains: bool) -> None:
     """Make the folder say that the run stands at `step`. Whatever came later is set aside, not deleted."""
     folder = Path(run.train.output_dir)
+    # Now, while the earlier config still says which names hold a secret.
+    old = OldSecrets(folder)
+    for path in (folder / METRICS_FILE, folder / SKIPPED_FILE):
+        if path.exists() and (public := old.file(path)) is not None:
+            files.write_bytes(path, public)
     later = [path for number, path in list_checkpoints(folder).items() if number > step]
     later += [folder / "final"] if (exported_step(folder / "final") or 0) > step else []
     if later:
@@ -108,7 +114,7 @@ def prepare(run: RunSettings, step: int, *, trains: bool) -> None:
             path.rename(aside / path.relative_to(folder))
         for name in (METRICS_FILE, "config.yaml"):
             if (folder / name).exists():
-                shutil.copyfile(folder / name, aside / name)
+                (aside / name).write_bytes(old.file(folder / name) or (folder / name).read_bytes())
         logger.warning("What came after step %d is now in %s.", step, aside)
     for leftover in (folder / "checkpoints").glob(".step-*.partial"):
         shutil.rmtree(leftover)

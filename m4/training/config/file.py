@@ -42,6 +42,7 @@ def load_run(
 ) -> RunSettings:
     """The settings of a run that is to be used. Whether a stranger's code may run is settled here."""
     run = read_run(config, overrides)
+    run.check_urls()
     foreign = {key: code for key, code in run.named_code().items() if not any(code in typed for typed in overrides)}
     if run.pulled_from and foreign and not trust_remote_code:
         raise UsageError(
@@ -114,9 +115,10 @@ def _parse(text: str | bytes, origin: str) -> Any:
         return safe_yaml.load(text, origin, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
+        # The library's error quotes the line, which may hold a signed URL.
+        raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _typed(text: str, origin: str, fits: Callable[[Any], bool]) -> Any:
