@@ -13,7 +13,7 @@ from m4.distributed import ranks
 from m4.errors import UsageError, suggestion
 from m4.training.callbacks import Callback
 from m4.training.callbacks.settings_record import changed_settings
-from m4.training.callbacks.yardstick import is_decided_by_any, yardstick_of
+from m4.training.callbacks.yardstick import Yardstick, is_decided_by_any, is_same_yardstick, yardstick_of
 from m4.training.checkpoints.checkpoint import Checkpoint, checkpoint_path, step_of
 from m4.training.checkpoints.exporting import export_checkpoint, exported_step
 from m4.training.config.settings import RunSettings
@@ -63,7 +63,7 @@ def best_so_far(run: RunSettings, validation: list[Dataset], checkpoint: Checkpo
 class Best(Callback):
     """Every rank has one, and they all go by the first rank's metrics."""
 
-    def __init__(self, run: RunSettings, yardstick: str = "") -> None:
+    def __init__(self, run: RunSettings, yardstick: Yardstick) -> None:
         self._settings, self._name, self._yardstick = run.train, run.train.watched_metric, yardstick
         told = (run.train.keep_best or "")[len(self._name) :]
         self._lowest = told == ":min" if told else bool(_LOWER_IS_BETTER.search(self._name))
@@ -84,7 +84,8 @@ class Best(Callback):
 
     def load_state_dict(self, state: Any) -> None:
         # An earlier release kept no yardstick, so there the settings have to tell.
-        is_comparable = state["yardstick"] == self._yardstick if "yardstick" in state else not self.has_other_settings
+        before = state.get("yardstick")
+        is_comparable = not self.has_other_settings if before is None else is_same_yardstick(before, self._yardstick)
         if state["metric"] == [self._name, self._lowest] and is_comparable:
             self.value, self.step, self.waited = state["value"], state["step"], state["waited"]
         else:

@@ -1,32 +1,37 @@
 """What a validation metric is measured on. Values that were measured on different things cannot be compared."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
 from m4.data.dataset import Dataset
 from m4.data.settings import Limits
-from m4.data.source import SourceSettings
+from m4.training.checkpoints.identity import is_same_source, source_identity
 from m4.training.config.settings import RunSettings
 
-# A source is known by its content, wherever it lies, and its weights are for training.
-_BESIDE_THE_POINT = {"path", "image_root", "revision", "name", "weight", "loss_weight"}
+# JSON values, for checkpoints.
+Yardstick = dict[str, Any]
+
+_SOURCES = "data.validation"
 _LIMITS = [f"data.{name}" for name in Limits.model_fields if name.startswith("max_")]
 
 
-def yardstick_of(run: RunSettings, validation: list[Dataset]) -> str:
-    """A hash of what decides the watched metric, apart from the model."""
-    if not (keys := _deciding_keys(run)):
-        return ""
-    changed = {
-        f"{section}.{name}": value
-        for section in ("data", "train")
-        for name, value in getattr(run, section).model_dump(exclude_defaults=True).items()
-    }
-    settings = {key: changed[key] for key in keys if key in changed}
-    settings["data.validation"] = [_source(*pair) for pair in zip(run.data.validation, validation, strict=True)]
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+def yardstick_of(run: RunSettings, validation: list[Dataset]) -> Yardstick:
+    """What decides the watched metric, apart from the model. Sources are known by their content, so they may move."""
+    resolved = run.resolved()
+    found = {key: resolved[section][name] for key in _deciding_keys(run) for section, name in [key.split(".")]}
+    if _SOURCES in found:
+        # A weight is for training.
+        sources = (source.model_copy(update={"weight": 1.0}) for source in run.data.validation)
+        found[_SOURCES] = [source_identity(*pair) for pair in zip(sources, validation, strict=True)]
+    return json.loads(json.dumps(found))
+
+
+def is_same_yardstick(before: Yardstick, now: Yardstick) -> bool:
+    old, new = before.get(_SOURCES, []), now.get(_SOURCES, [])
+    settings = before.keys() & now.keys() - {_SOURCES}
+    same_sources = len(old) == len(new) and all(map(is_same_source, old, new))
+    return same_sources and all(before[key] == now[key] for key in settings)
 
 
 def is_decided_by_any(run: RunSettings, dotted_keys: Iterable[str]) -> bool:
@@ -35,12 +40,7 @@ def is_decided_by_any(run: RunSettings, dotted_keys: Iterable[str]) -> bool:
 
 def _deciding_keys(run: RunSettings) -> list[str]:
     if run.train.watched_metric in run.train.task_metrics:
-        return ["data.validation", *_LIMITS, "train.validation_task", "train.validation_task_samples"]
+        return [_SOURCES, *_LIMITS, "train.validation_task", "train.validation_task_samples"]
     if run.train.watched_metric.startswith("val_"):
-        return ["data.validation", *_LIMITS, "data.validation_documents"]
+        return [_SOURCES, *_LIMITS, "data.validation_documents"]
     return []
-
-
-def _source(source: SourceSettings, dataset: Dataset) -> list[Any]:
-    content = [dataset.fingerprint(), dataset.whole_hash()]
-    return [content, source.model_dump(exclude=_BESIDE_THE_POINT, exclude_defaults=True)]
