@@ -5,8 +5,9 @@ import time
 import pytest
 
 from m4.errors import UsageError
+from m4.hub.upload import Destination
 from m4.training.config.file import load_run, load_source
-from tests.runs import ROOT
+from tests.runs import ROOT, vloom, write_jsonl
 
 SMOKE = ROOT / "configs/smoke.yaml"
 LEVELS = range(1, 10)
@@ -47,3 +48,13 @@ def test_ordinary_anchors_work_and_an_override_changes_one_use(tmp_path):
         ("a", "test", 2, "photo"),
         ("c", None, 1, "photo"),
     ]
+
+
+@pytest.mark.timeout(20)
+def test_so_are_those_in_a_data_sets_readme_and_in_a_pulled_config(tmp_path, hub, capsys):
+    data = write_jsonl(tmp_path / "data/train.jsonl", [{"text": "words"}]).parent
+    (data / "README.md").write_text(f"---\nconfigs:\n- {{config_name: default, data_files: [{MERGED}]}}\n---\n")
+    assert vloom("data", "check", data) == 1 and "README.md: its YAML aliases" in capsys.readouterr().err
+    Destination("me/run", private=True).create()
+    Destination("me/run", private=True).commit({"config.yaml": f"train: {MERGED}".encode()}, "A config")
+    assert vloom("pull", "me/run", tmp_path / "pulled") == 1 and "its YAML aliases" in capsys.readouterr().err
