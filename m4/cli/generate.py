@@ -91,7 +91,7 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
         )
     batch = processor(text=text, images=pictures, videos=videos, return_tensors="pt").to(model.device)
     streams = asking.num_beams == 1
-    streamer = TextStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
+    streamer = TextStreamer(predictor.encoder.tokenize, skip_prompt=True) if streams else None
     (said,) = predictor.continue_batch(dict(batch), **asking.options, streamer=streamer)
     if not streams:
         print(said.text)

@@ -5,6 +5,7 @@ from typing import Any
 
 from m4.data.cutting import Tokens
 from m4.data.document import Document
+from m4.data.encoding import DocumentEncoder
 from m4.evaluation.predictor import Continuation, Predictor
 from m4.evaluation.samples import Sample
 from m4.processing.answers import THINKING
@@ -61,7 +62,7 @@ class Answering:
             again = predictor.continue_rows([rows[n] for n in unfinished], self.max_new_tokens + self.reasoning_tokens)
             for number, each in zip(unfinished, again, strict=True):
                 said[number] = each
-        texts = [_after_reasoning(tokenizer, each) for each in said]
+        texts = [_after_reasoning(predictor.encoder, each) for each in said]
         # A base model does not know that its template ends a turn, and writes the next one too.
         return [
             (self._first_lines(text) if each.is_cut and not self.has_learned_end else text, each.is_cut)
@@ -82,8 +83,8 @@ def _is_reasoning(tokenizer: Any, prompt: Tokens, said: Continuation) -> bool:
     return opened or tokenizer.decode(said.ids[:16]).lstrip().startswith(THINKING[0])
 
 
-def _after_reasoning(tokenizer: Any, said: Continuation) -> str:
+def _after_reasoning(encoder: DocumentEncoder, said: Continuation) -> str:
     """Where the block ends with a special token, the text does not show it."""
-    closing = tokenizer.get_added_vocab().get(THINKING[1])
+    closing = encoder.processor.tokenizer.get_added_vocab().get(THINKING[1])
     start = max((place + 1 for place, token in enumerate(said.ids) if token == closing), default=0)
-    return without_reasoning(tokenizer.decode(said.ids[start:], skip_special_tokens=True))
+    return without_reasoning(encoder.tokenize.decode(said.ids[start:]))

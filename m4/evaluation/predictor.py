@@ -86,12 +86,12 @@ class Predictor:
         **options: Any,
     ) -> list[Continuation]:
         """From the model's inputs, padded on the left."""
-        start, decode = inputs["input_ids"].shape[1], self.encoder.processor.decode
+        start, decode = inputs["input_ids"].shape[1], self.encoder.tokenize.decode
         room = self._room(start, max_new_tokens)
 
         def are_enough(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             assert is_enough
-            texts = (decode(own, skip_special_tokens=True) for own in ids[:, start:].tolist())
+            texts = (decode(own) for own in ids[:, start:].tolist())
             return torch.tensor(list(map(is_enough, texts)), device=ids.device)
 
         options |= {"stopping_criteria": [are_enough]} if is_enough else {}
@@ -99,9 +99,7 @@ class Predictor:
         found = []
         for ids in self._generated(inputs | {"do_sample": False, "max_new_tokens": room} | options)[:, start:].tolist():
             length = next(iter(np.flatnonzero(np.isin(ids, [] if ends is None else ends))), len(ids))
-            found.append(
-                Continuation(ids[:length], decode(ids[:length], skip_special_tokens=True), bool(length >= room))
-            )
+            found.append(Continuation(ids[:length], decode(ids[:length]), bool(length >= room)))
         return found
 
     def _check_length(self, length: int) -> None:

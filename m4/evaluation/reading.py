@@ -15,6 +15,7 @@ from m4.data.order import Address
 from m4.data.settings import Limits
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.samples import Sample
+from m4.processing.images import Page
 
 # Which captions become one sample's answers: none, those of one image file, or also those of one embedded image.
 Merging = Literal["none", "file", "content"]
@@ -98,7 +99,7 @@ def _merging_key(document: Document, merging: Merging) -> Hashable:
 
 def _image_key(image: Picture, merging: Merging) -> Hashable:
     source = image.source
-    if isinstance(source, Path):
+    if isinstance(source, Path | Page):
         return image
     if isinstance(source, partial) and all(isinstance(each, Hashable) for each in source.args) and not source.keywords:
         # A file elsewhere, known by its address so that it need not be fetched.

@@ -27,9 +27,7 @@ def predictor_for(
 ) -> Predictor:
     """For a model of either family."""
     if is_stock(model):
-        return StockPredictor(
-            model, StockEncoder(StockProcessor(processor, getattr(model.config, SAMPLING, {})), settings), device
-        )
+        return StockPredictor(model, StockEncoder(StockProcessor.of_model(processor, model.config), settings), device)
     return Predictor(model, DocumentEncoder(processor, settings), device)
 
 
@@ -39,7 +37,9 @@ class StockPredictor(Predictor):
     @without_planned_attention()
     def _generated(self, arguments: dict[str, Any]) -> Tensor:
         is_synced = zero.has_shards(self.model) and ranks.world_size() > 1
-        return super()._generated({"synced_gpus": is_synced, "pad_token_id": self.encoder.pad_id} | arguments)
+        # transformers encodes the images outside the forward pass, where nothing gathers LLaVA's `image_newline`.
+        with zero.gathered(self.model.base_model.parameters(recurse=False)):
+            return super()._generated({"synced_gpus": is_synced, "pad_token_id": self.encoder.pad_id} | arguments)
 
     def _losses(self, rows: list[Tokens]) -> list[float]:
         inputs = self.inputs(rows, "right")
