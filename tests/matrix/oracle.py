@@ -107,7 +107,8 @@ class Oracle(Plain):
         self._originals = {layer.weight: layer.weight.data for layer in layers.values()}
         for weight in self._originals:
             rounded = weight.data.bfloat16().float() if draw.precision == "bf16" else weight.data
-            weight.data = bnb.dequantize_4bit(*bnb.quantize_4bit(rounded, blocksize=BLOCK, quant_type="nf4"))
+            packed = bnb.quantize_4bit(rounded, blocksize=BLOCK, quant_type="nf4", compress_statistics=True)
+            weight.data = bnb.dequantize_4bit(*packed)
 
     def train(self):
         """Yields each step's metrics, once the weights have changed."""
