@@ -21,7 +21,7 @@ class DocumentEncoder:
         self.processor = processor
         self.images = processor.image_processor
         self.markup = processor.markup
-        self.tokenize = SpanTokenizer(processor.tokenizer)
+        self.tokenize = SpanTokenizer(processor.tokenizer, processor.content_tokens)
         self.pad_id: int = processor.tokenizer.pad_token_id
         # False for a model that has to run each of a picture's samples whole.
         self.shares_pictures = True

@@ -12,7 +12,7 @@ from m4.code import blamed
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models import vision
-from m4.models.config import CODE_KEYS
+from m4.models.config import CODE_KEYS, TEXT_VERSION
 from m4.models.language.building import build_language_model
 from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
@@ -128,7 +128,9 @@ def _changes(run: RunSettings) -> dict[str, Any]:
     """The keywords with which `pretrained` is loaded. Where the run names no class, the saved one stays."""
     changes = {name: value for name, value in run.model.chosen().items() if name.startswith(_CHANGEABLE)}
     return {key: value for key, value in changes.items() if value or key not in CODE_KEYS} | {
-        "trust_remote_code": run.trusted
+        "trust_remote_code": run.trusted,
+        # A new run from an older model is tokenised as new ones are. Only a resume keeps the saved way.
+        "text_version": TEXT_VERSION,
     }
 
 
