@@ -52,7 +52,7 @@ class DocumentEncoder:
     def pixels(self, picture: Picture) -> np.ndarray:
         """(views, 3, height, width) bytes."""
         if isinstance(picture, Video):
-            return self.images.fit_frames(self._sampled(picture).frames(self.settings.max_pixels)).numpy()
+            return self.images.fit_frames(self._sampled(picture).each_frame(self.settings.max_pixels)).numpy()
         enough = self.images.smallest_edge if self.settings.fast_jpeg else None
         return self.images.fit(load_image(picture.content(), self.settings.max_pixels, enough)).numpy()
 
