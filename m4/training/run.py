@@ -46,6 +46,7 @@ from m4.training.optimizer import make_optimizer, trainable
 from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.precision import dtype_for, unrounded
 from m4.training.process import process_restored
+from m4.training.prompting import ask_as_trained
 from m4.training.quantization import places_of, quantizable, quantize
 from m4.training.speed import Rates, compile_blocks, device_rates
 from m4.training.status import FINISHED, faults_recorded, record_status
@@ -135,6 +136,8 @@ def _assemble(
         run.data.fit_to(context := context_length(family.model.config))
         announce(family, run.train)
         announce_rows(run.data, context)
+        if checkpoint is None:
+            ask_as_trained(run, family, feed)
         layers = quantizable(family.model, family.part_of) if run.model.quantize else {}
         preflight.with_the_model(run, start, family)
         ranks.on_main(lambda: run_folder.prepare(run, progress.step, trains=not start.is_over))
