@@ -24,6 +24,7 @@ from m4.errors import UsageError
 from m4.models import calling
 from m4.models.fusion.inline import InlineFusion
 from m4.models.language.attention import kept_apart
+from m4.models.language.exact import in_fp32
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import lay_out
 from m4.models.parts import connector_names, language_model_of
@@ -87,18 +88,18 @@ class Own(Composed):
         autocast = torch.autocast(self.model.device.type, torch.bfloat16, in_bf16 and not self.run.train.zero_stage)
         # Its first words would see an earlier document's picture, if that leaked.
         document = self._segment(1, Text("A photo of a red circle"), before=Text("This is"))
-        with _nothing_switched_off(self.model), probing(self.model), autocast:
-            with blamed(KEY, f"{name} failed on a trial batch"):
-                alone = self._losses_of_last(document)
+        with _nothing_switched_off(self.model), probing(self.model):
+            with blamed(KEY, f"{name} failed on a trial batch"), autocast:
+                self._losses_of_last(document)
             if not (packs and (self.run.data.packing or self.run.data.padding_free)):
                 return False, False
             # One that takes a row for a document may fail in any way.
-            with suppress(Exception):
-                first = self._segment(2, Text("a b c d"))
+            with suppress(Exception), in_fp32(self.model):
+                alone, first = self._losses_of_last(document), self._segment(2, Text("a b c d"))
                 other = replace(self._segment(3, Text("a b c d")), ids=_with_other_text(first))
                 packed, changed = (self._losses_of_last(earlier, document) for earlier in (first, other))
                 same = partial(torch.allclose, rtol=0)
-                if same(packed, changed, atol=1e-5) and same(packed, alone, atol=0.2 if in_bf16 else 1e-4):
+                if same(packed, changed, atol=1e-5) and same(packed, alone, atol=1e-4):
                     return True, joins_rows
         logger.warning("%s does not keep packed documents apart, so each runs in a padded row of its own.", name)
         return False, False
