@@ -77,6 +77,16 @@ def keep_soft_caps(config: PreTrainedConfig) -> None:
         set_attention(config, "eager")
 
 
+def keep_lone_image_tokens(model: PreTrainedModel) -> None:
+    """Mistral 3 squeezes its projector's output, and so fails on a batch whose images make just one token."""
+    if model.config.model_type == "mistral3":
+        model.base_model.multi_modal_projector.register_forward_hook(_with_batch_dimension)
+
+
+def _with_batch_dimension(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    return output[None] if output.ndim == 2 else output
+
+
 def body_of(model: PreTrainedModel) -> PreTrainedModel:
     """A language model without its head, or the model itself where there is none. Older Llama 4s misname theirs."""
     return getattr(model, "model", model) if model.base_model is model else model.base_model

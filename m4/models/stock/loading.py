@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedConfig
 
-from m4.compat.transformers import keep_soft_caps, local_torch_dtype, no_init_weights
+from m4.compat.transformers import keep_lone_image_tokens, keep_soft_caps, local_torch_dtype, no_init_weights
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.idefics.reading import foreign_format
@@ -92,6 +92,7 @@ def _skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | Non
             zero.gather_with_children(module)
     zero.declare_children(model)
     keep_soft_caps(language_model_of(model).config)
+    keep_lone_image_tokens(model)
     model.tie_weights()
     model.generation_config = read_generation_config(source) or model.generation_config
     return model.eval()
