@@ -99,6 +99,7 @@ def _from_idefics3(theirs: PreTrainedConfig, tokenizer: Any, preprocessing: dict
         "resize": "tiles",
         "longest_edge": edge,
         "split": split,
+        "samples_as_smolvlm": theirs.model_type == "smolvlm",
         "interpolation": Image.Resampling(preprocessing.get("resample", Image.Resampling.LANCZOS)).name.lower(),
         **{name: preprocessing[f"image_{name}"] for name in ("mean", "std") if f"image_{name}" in preprocessing},
     }
