@@ -17,7 +17,7 @@ from m4.models.stock.loading import holds_a_stock_model, load_stock
 from m4.models.vloom import VLOOMForCausalLM
 from m4.ownership import MANIFEST
 from m4.processing.processor import VLOOMProcessor
-from m4.processing.stock import load_stock_processor
+from m4.processing.stock import load_stock_processor, stop_at_ends
 from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, newest_checkpoint
 
 CONFIG_FILE = "config.json"
@@ -104,4 +104,5 @@ def _stock_for_inference(
         raise UsageError(f"{min(others)} is not for a stock model here. Load that with transformers' from_pretrained.")
     checkpoint = find_checkpoint(source, **hub)
     model = load_stock(saved, parse_dtype(options.get("dtype", dtype)), checkpoint.weights() if checkpoint else None)
-    return model, load_stock_processor(saved)
+    stop_at_ends(model, processor := load_stock_processor(saved))
+    return model, processor

@@ -6,13 +6,12 @@ import torch
 
 from m4.data.stock import StockEncoder
 from m4.errors import UsageError
-from m4.evaluation.stock import SAMPLING
 from m4.models.language.decoupled import decouple
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import parts_of
 from m4.models.stock.loading import holds_a_stock_model, load_stock, stock_skeleton
-from m4.processing.stock import StockProcessor, load_stock_processor
+from m4.processing.stock import StockProcessor
 from m4.training.checkpoints.as_model import description_of, find_checkpoint
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.config.settings import RunSettings
@@ -39,10 +38,7 @@ def stock_weights(pretrained: str) -> WeightFiles:
 
 
 def stock_encoder(run: RunSettings, source: Source) -> StockEncoder:
-    asked = {"video_fps": run.model.video_fps, "max_frames": run.model.max_video_frames}
-    sampling = (source.json("config.json") or {}).get(SAMPLING, {}) | {name: n for name, n in asked.items() if n}
-    own = load_stock_processor(source, run.model.processor_params, run.model.chat_template)
-    return StockEncoder(StockProcessor(own, sampling), run.data)
+    return StockEncoder(StockProcessor.for_run(source, run.model, run.model.processor_params), run.data)
 
 
 def frozen_model(run: RunSettings, source: Source, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Any:
