@@ -11,7 +11,7 @@ import m4
 from m4.distributed import zero
 from m4.errors import UsageError
 from tests.forks import launch
-from tests.published_models import save_stock
+from tests.stock_models import save_stock
 from tests.tiny import picture, prompt
 
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import m4
 from tests.models.test_llava import SQUARE, TOWERS, saved
-from tests.published_models import save_stock
 from tests.runs import ROOT, vloom
+from tests.stock_models import save_stock
 from tests.tiny import TOKENS, make_language_model, picture
 
 SAMPLING = {"temperature": 0.9, "top_p": 0.6}
