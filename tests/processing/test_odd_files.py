@@ -12,6 +12,8 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from m4.data.document import Picture, Video
+from m4.data.encoding import DocumentEncoder
+from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings
 from m4.processing.images import image_size, load_image
@@ -175,9 +177,15 @@ def test_a_span_gives_what_a_clip_of_that_part_alone_would(tmp_path):
         Video(whole, span=(9, 10)).stills()
 
 
-def test_frames_are_decoded_one_at_a_time(tmp_path):
-    video, seen = Video(write_clip(tmp_path / "a.mp4", range(20))).sampled(EVERY_FRAME, 10**6, 60), []
-    for frame in video.each_frame(10**6):
+def test_each_frame_is_reduced_as_it_is_decoded(tmp_path, backbones):
+    seen, held = [], []
+
+    def note(frame):
         seen.append(weakref.ref(frame))
-        assert sum(each() is not None for each in seen) == 1
-    assert len(seen) == 20
+        held.append(sum(each() is not None for each in seen))
+        return frame
+
+    video = Video(write_clip(tmp_path / "a.mp4", range(20)), change=note).sampled(EVERY_FRAME, 10**6, 60)
+    assert len(DocumentEncoder(backbones.compose()[1], EncodingSettings()).pixels(video)) == 20
+    # The first, which gives the shape, the one before and the new one.
+    assert max(held) <= 3
