@@ -11,7 +11,8 @@ MOST_SHARDS = 128
 
 def spread_records(dataset: Dataset, count: int, seed: int = 0) -> list[Address]:
     """Up to `count` records in the order of the files, the same ones every time."""
-    chance, sizes, total = np.random.default_rng(seed), {}, 0
+    chance, total = np.random.default_rng(seed), 0
+    sizes: dict[int, int] = {}
     for number in chance.permutation(dataset.num_shards).tolist():
         if len(sizes) >= MOST_SHARDS and total >= count:
             break

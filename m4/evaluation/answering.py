@@ -39,7 +39,7 @@ class Answering:
 
     def answers(self, predictor: Predictor, prompts: list[Document], *, has_examples: bool) -> list[tuple[str, bool]]:
         """Each one's text, and whether it was cut at the limit."""
-        found = {}
+        found: dict[int, tuple[str, bool]] = {}
         for is_chat in sorted({prompt.is_chat for prompt in prompts}):
             rows = {n: predictor.encoder.whole(prompt) for n, prompt in enumerate(prompts) if prompt.is_chat == is_chat}
             # Plain examples end with a line break, and so teach the model to.

@@ -69,7 +69,8 @@ class Predictor:
         self, rows: list[Tokens], max_new_tokens: int, is_enough: Callable[[str], bool] | None = None, **options: Any
     ) -> list[Continuation]:
         """None goes beyond the model's context. One may end early once its text `is_enough`."""
-        left, found = list(range(len(rows))), {}
+        left = list(range(len(rows)))
+        found: dict[int, Continuation] = {}
         while left:
             inputs = self.inputs([rows[number] for number in left], "left")
             del inputs["labels"]

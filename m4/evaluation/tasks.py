@@ -89,7 +89,7 @@ class Classify:
         return found
 
     def score(self, samples: list[Sample], predictions: list[Prediction]) -> dict[str, Metric]:
-        chosen = [found.get("option", found["prediction"]) for found in predictions]
+        chosen = [str(found.get("option", found["prediction"])) for found in predictions]
         return {"accuracy": scores.exact_match(chosen, [sample.answers for sample in samples])}
 
     def _wordings(self, sample: Sample) -> list[tuple[str, ...]]:
