@@ -18,9 +18,6 @@ from m4.evaluation.predictor import Predictor
 from m4.models.parts import is_stock
 from m4.processing.stock import StockProcessor
 
-# The config's attribute that says how a run sampled videos.
-SAMPLING = "vloom_video_sampling"
-
 
 def predictor_for(
     model: Any, processor: Any, settings: EncodingSettings, device: torch.device | None = None
