@@ -7,13 +7,18 @@ import socket
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 
+import m4
 from m4.distributed import launch as launching
 from m4.distributed import ranks
-from tests.forks import launch
+from tests.forks import command, launch
+from tests.hub.stand_in import Handler, Repo
+from tests.runs import metrics
 
 TIMEOUT = 2
 
@@ -103,3 +108,40 @@ def stuck_work(how):
 def test_a_stuck_rank_ends_the_job(tmp_path, how, reason):
     code, output = launch(stuck_work, how, ranks=2, log=tmp_path / "log", timeout=90)
     assert code and "Rank 1 has lost another" in output and reason in output.splitlines()[-1], output
+
+
+RUNS_TIMEOUT = 12
+
+
+class SlowBackup(m4.Callback):
+    def on_step(self, run, metrics):
+        for _ in range(15 * RUNS_TIMEOUT if run.is_main else 0):
+            (run.folder.parent / "backup").write_bytes(bytes(2000))
+            time.sleep(0.1)
+
+
+@pytest.mark.slow
+def test_a_run_outlasts_a_slow_download_and_a_slow_callback(hub, backbones, config, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in Path(backbones.language()).iterdir()}
+    hub.repos["me/lm"] = Repo(False, {"1" * 40: files}, {"main": "1" * 40})
+    weights, took = files["model.safetensors"], []
+
+    def do_get(handler):
+        stream = handler.wfile
+
+        def trickle(content):
+            pieces = 15 * RUNS_TIMEOUT if content == weights else 1
+            for index in range(pieces):
+                stream.write(content[index * len(content) // pieces : (index + 1) * len(content) // pieces])
+                time.sleep(0.1 * (pieces > 1))
+            took.append(0.1 * pieces)
+
+        handler.wfile = SimpleNamespace(write=trickle)
+        handler.answer()
+        handler.wfile = stream
+
+    monkeypatch.setattr(Handler, "do_GET", do_get)
+    words = "model.language_model_name=me/lm", "train.steps=1", f"train.timeout_minutes={RUNS_TIMEOUT / 60}"
+    backup = f"train.callbacks=[{__name__}:SlowBackup]"
+    code, output = launch(command, "train", config, *words, backup, ranks=2, log=tmp_path / "log", timeout=200)
+    assert code == 0 and len(metrics(tmp_path / "run")) == 1 and max(took) > RUNS_TIMEOUT, output
