@@ -16,7 +16,8 @@ from m4.models import vision  # noqa: F401  (registers the configs of timm and o
 from m4.models.settings import ModelSettings
 
 FORMAT_VERSION = 3
-# How documents become tokens. In version 1, every special token in a document's text was spelled out.
+# How documents become tokens. Version 1 spells out every special token in a text, and does not learn a space that
+# stands between a prompt and its answer.
 TEXT_VERSION = 2
 CODE_KEYS = ("architecture", "connector")
 _DEFAULT_TYPES = {"text_config": "llama", "vision_config": "clip_vision_model"}

@@ -19,6 +19,7 @@ def assistant_mask(
     render: Callable[..., str],
     tokenizer: SpanTokenizer,
     markup: PictureMarkup,
+    text_version: int,
     conversation: list[dict[str, Any]],
     ids: list[int],
     grids: Iterator[tuple[int, int]],
@@ -32,7 +33,7 @@ def assistant_mask(
         and (message.get("tool_calls") or any(entry.get("text", "").strip() for entry in message["content"]))
     ]
     spans: list[Span] = []
-    for span in rendered_spans(render, tokenizer, messages, learned):
+    for span in rendered_spans(render, tokenizer, messages, learned, text_version):
         if span is None:
             follows_picture = markup.shares_boundary and spans and spans[-1].text.endswith(IMAGE + BOUNDARY)
             span = Span(markup.of(next(grids, (0, 0))).removeprefix(BOUNDARY if follows_picture else ""), markup=True)

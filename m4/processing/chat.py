@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from m4.errors import UsageError, first_line
 from m4.models.language.tokens import IMAGE
-from m4.processing.answers import BEGIN, END, THINKING, Message, marked, shared_start
+from m4.processing.answers import BEGIN, END, THINKING, Message, exchange, marked, shared_start
 from m4.processing.spans import Span, SpanTokenizer
 
 CLIP = Span(IMAGE, markup=True)
@@ -137,7 +137,8 @@ def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[Opening
             learned.add(len(messages) - 1)
     is_open = messages[-1] == {"role": "assistant", "content": []}
     render = partial(processor.apply_chat_template, add_generation_prompt=is_open, **{"tools": tools} if tools else {})
-    return rendered_spans(render, tokenizer, messages[: -1 if is_open else None], sorted(learned), tools)
+    said = messages[: -1 if is_open else None]
+    return rendered_spans(render, tokenizer, said, sorted(learned), processor.text_version, tools)
 
 
 def rendered_spans(
@@ -145,11 +146,14 @@ def rendered_spans(
     tokenizer: SpanTokenizer,
     messages: list[Message],
     learned: list[int],
+    text_version: int,
     tools: Sequence[Message] = (),
 ) -> list[Span | None]:
     """`learned` has the numbers of the messages that are. Their contents are lists, and are changed here."""
     try:
         rendered, answers = marked(render, tokenizer, messages, learned, tools)
+        # After the prompt `Assistant:`, a model has to write the space itself. Before a digit that is a token.
+        learns_space = text_version > 1 and not render(exchange(".")[:1], add_generation_prompt=True).endswith(" ")
     except (TemplateError, TypeError) as error:
         raise UsageError(f"The chat template refuses it: {first_line(error)}") from error
     *answered, rest = rendered.split(END)
@@ -166,6 +170,7 @@ def rendered_spans(
         else:
             # A template may drop the start of an answer.
             start = len(before) - shared_start(before[::-1], answer.rstrip()[::-1])
+            start -= learns_space and before.endswith(" ", 0, start)
         stop = tokenizer.leading_special(after)
         ending = after[:stop]
         # Without a token that ends it, nothing would stop an answer. After the last, EOS takes the place of any text.

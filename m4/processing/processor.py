@@ -165,7 +165,7 @@ class VLOOMProcessor(ProcessorMixin):
                 torch.as_tensor(row)[torch.as_tensor(real) > 0].tolist(),
             )
             grids = cells if "image_grids" in batch else tile_grids(self.tokenizer.decode(ids))
-            found = assistant_mask(render, tokenizer, self.markup, chat, ids, grids)
+            found = assistant_mask(render, tokenizer, self.markup, self.text_version, chat, ids, grids)
             mask[torch.as_tensor(real) > 0] = torch.tensor(found)
             masks.append(mask.tolist())
         like = batch["input_ids"]
