@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 
 from m4.data.collate import Batch, Collator
 from m4.data.cutting import Tokens
-from m4.data.document import BadRecord, Document, Picture, Video
+from m4.data.document import BadRecord, Document, Picture, Turn, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address
 from m4.data.packing import Piece, Row, Segment
@@ -34,6 +35,16 @@ class StockEncoder(DocumentEncoder):
         self.tokenize.added_start = processor.added_start if processor.text_version > 1 else ""
         self._around = processor.around("image")
         self._acceptable, self._written_for = lru_cache(1024)(processor.acceptable), lru_cache(1024)(processor.written)
+
+    def runs(self, document: Document) -> list[Tokens]:
+        if document.is_chat and self.processor.puts_images_first and not self.processor.skips_odd_media:
+            turns = accumulate(isinstance(part, Turn) for part in document.parts)
+            media = [
+                (turn, part) for turn, part in zip(turns, document.parts, strict=True) if isinstance(part, Picture)
+            ]
+            media.sort(key=lambda pair: (pair[0], isinstance(pair[1], Video)))
+            document = document.with_pictures(part for _, part in media)
+        return super().runs(document)
 
     def decoded(self, tokens: Tokens) -> Processed:
         shown = [replace(self._blank(each), read=partial(self._images, each)) for each in tokens.pictures]

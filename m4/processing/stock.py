@@ -87,8 +87,8 @@ class StockProcessor:
 
     def __init__(self, own: Any, sampling: dict[str, Any], text_version: int = TEXT_VERSION) -> None:
         self.text_version = text_version
-        # A run that began by skipping the shapes that its processor refuses must go on doing so.
-        self.skips_odd_shapes = False
+        # A run that began by skipping the shapes and the orders that its processor refuses must go on doing so.
+        self.skips_odd_media = False
         self.own, self.tokenizer, self.decode, self.batch_decode = own, own.tokenizer, own.decode, own.batch_decode
         self.image_settings = {"size": 1} | sampling
         self.image_processor = SimpleNamespace(settings=ImageSettings.parse(self.image_settings))
@@ -109,6 +109,9 @@ class StockProcessor:
         self._tags = self.tokens | (
             {"video": self.tokens["video"].join(self.around("video"))} if "video" in self.tokens else {}
         )
+        # LLaVA-OneVision's template writes a message's images before its videos.
+        both = self._rendered([{"type": "video"}, {"type": "image"}]) if "video" in self.tokens else ""
+        self.puts_images_first = bool(both) and both.find(self.tokens["image"]) < both.find(self.tokens["video"])
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
@@ -126,7 +129,7 @@ class StockProcessor:
         own = load_stock_processor(source, params, None if resumes else settings.chat_template)
         if resumes:
             processor = cls(own, sampling, _saved_text_version(config))
-            processor.skips_odd_shapes = processor.text_version == 1
+            processor.skips_odd_media = processor.text_version == 1
             return processor
         check_params(own, params)
         limit_frames(own, params)
@@ -176,7 +179,7 @@ class StockProcessor:
     def acceptable(self, shown: Shown) -> Shown:
         """Itself if the processor takes it, and else the nearest that it does take."""
         is_usual = max(shown.size) <= SAFE_RATIO * min(shown.size) and not (shown.clip and shown.count == 1)
-        if is_usual or self.skips_odd_shapes:
+        if is_usual or self.skips_odd_media:
             return shown
         *better, last = shown.stand_ins()
         for candidate in better:
