@@ -5,9 +5,10 @@ from typing import Any
 
 from m4.models.language.tokens import MARKUP
 
-# Names of tokens for media, roles, padding and the ends of things, which a template need not mention.
+# Names of tokens for media, roles, padding, ends and the parts of a code repository, which a template need not mention.
 _STRUCTURE = re.compile(
     r"image|img|vision|video|audio|media|utterance|header_id|(start|begin|end).?of.?(text|turn|sentence)"
+    r"|fim_|file_?(name|sep)|repo_?name|jupyter_|issue_|gh_stars|empty_output"
     r"|(\b|_)(im|pad|unk|bos|eo[dmst])(\b|_)|^\W*(end|system|user|assistant|tool|inst)\W*$",
     re.IGNORECASE,
 )

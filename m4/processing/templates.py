@@ -10,14 +10,14 @@ from m4.errors import UsageError, suggestion
 from m4.processing.answers import END, exchange
 
 # The empty expression keeps Jinja from trimming a line break that the template begins with.
-_DEFAULT = "{{# m4 default: {0} #}}{{% set {0} = {0} if {0} is defined else {1!r} %}}{{{{ '' }}}}{{# m4 end #}}"
-_DEFAULTS = re.compile(r"\{# m4 default: (\w+) #\}.*?\{# m4 end #\}")
+_DEFAULT = "{{# m4 default: {0} #}}{{% set {0} = {0} if {0} is defined else {1!r} %}}{{# m4 end #}}{{{{ '' }}}}"
+_DEFAULTS = re.compile(r"\{# m4 default: (\w+) #\}.*?\{# m4 end #\}\{\{ '' \}\}")
 _PROMPT_OFF = (
     "{# m4 prompt #}{% set m4_asks = add_generation_prompt and not enable_thinking %}"
-    "{% set add_generation_prompt = add_generation_prompt and not m4_asks %}{{ '' }}{# m4 end #}"
+    "{% set add_generation_prompt = add_generation_prompt and not m4_asks %}{# m4 end #}{{ '' }}"
 )
-_PROMPT = "{{# m4 prompt #}}{{{{ {0!r} if m4_asks else '' }}}}{{# m4 end #}}"
-_PROMPTS = re.compile(r"\{# m4 prompt #\}.*?\{# m4 end #\}")
+_PROMPT = "{{# m4 prompt #}}{{{{ {0!r} if m4_asks else '' }}}}{{# m4 end #}}{{{{ '' }}}}"
+_PROMPTS = re.compile(r"\{# m4 prompt #\}.*?\{# m4 end #\}\{\{ '' \}\}")
 _CODE = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
 _PER_CHAT = {"messages", "add_generation_prompt"}
 
