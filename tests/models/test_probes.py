@@ -11,7 +11,9 @@ from m4.models.language.traits import measure_traits
 from m4.models.loading.sources import Source
 from m4.training.config.file import load_run
 from m4.training.families.stock import Stock
-from tests.published_models import STOCK, save_stock
+from tests import pretend_gpu
+from tests.forks import launch
+from tests.stock_models import STOCK, save_stock
 from tests.tiny import GATED, make_language_model
 
 
@@ -66,3 +68,27 @@ def test_a_stock_model_is_probed_on_two_images_without_tiles_and_few_tokens(tmp_
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         stock_family(tmp_path, torch.float32)
     assert tiles == [1, 1] and sum(tokens) < 150
+
+
+def probe_on_a_pretend_gpu(folder):
+    pretend_gpu.install()
+    torch.cuda.is_initialized = lambda: True
+    places = set()
+
+    def note(module, inputs, output):
+        if type(module) is torch.nn.Linear:
+            places.add((output.device.type, output.dtype, module.weight.device.type))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        for family in ("qwen3_vl", "gemma3", "lfm2_vl"):
+            built = stock_family(folder / family, torch.bfloat16)
+            assert built.collator(built.run.data.train).joins_rows == (family != "lfm2_vl")
+        assert measure_traits(make_language_model("llama").bfloat16()).attends_by_document
+    assert places == {("cuda", torch.float32, "cpu")}, places
+
+
+def test_probes_compute_on_the_gpu_while_the_weights_stay_on_the_host(tmp_path):
+    for family in ("qwen3_vl", "gemma3", "lfm2_vl"):
+        save_stock(family, tmp_path / family)
+    code, output = launch(probe_on_a_pretend_gpu, tmp_path, log=tmp_path / "log", timeout=200)
+    assert code == 0 and "takes only bf16" not in output, output

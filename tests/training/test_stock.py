@@ -14,8 +14,8 @@ from m4.models.vision.backend import ImageSettings
 from tests.clips import write_clip
 from tests.distributed.test_engines import SHARDED, cut_back, on_two_ranks
 from tests.forks import command, launch
-from tests.published_models import STOCK, WITH_VIDEO, save_stock
 from tests.runs import column, metrics, train, vloom, write_jsonl
+from tests.stock_models import STOCK, WITH_VIDEO, save_stock
 from tests.tiny import picture
 
 # `make test-families` has the others.
