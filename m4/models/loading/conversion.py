@@ -78,6 +78,8 @@ class Conversion:
         # Asked for the model's shape, a transposition that is made only where needed would not be undone.
         outline = self._outline(lambda _: stored[next(iter(group.patterns))])
         results = reverted(outline, group.converter, tensors)
+        if len(results) == 1:
+            return dict(zip(group.patterns, results.values(), strict=True))
         found: dict[str | None, list[Tensor]] = {}
         # They lack the renamings, but come in the order in which the keys were stacked.
         for name in sorted(results, key=dot_natural_key):
