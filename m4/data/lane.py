@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from m4.data.augmentation import Augmentation
-from m4.data.dataset import Dataset, Shard, Skip
+from m4.data.dataset import DATA_VERSION, Dataset, Shard, Skip
 from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.epochs import Epochs, EvenStream
@@ -43,7 +43,7 @@ class Feed:
     # Without them, the sources go round for ever.
     epochs: Epochs | None = None
     augmentation: Augmentation | None = None
-    as_first_release: bool = False
+    data_version: int = DATA_VERSION
 
     @cached_property
     def _shuffles(self) -> list[Shuffle]:
@@ -53,7 +53,7 @@ class Feed:
         dataset = self.datasets[source]
         if self.epochs:
             return EvenStream(self._shuffles[source], self.epochs, source, lane, self.lanes, cursor)
-        if self.as_first_release or _is_one_small_file(dataset):
+        if self.data_version == 1 or _is_one_small_file(dataset):
             return Stream(dataset, (self.seed, source), lane, self.lanes, cursor)
         return DealtStream(self._shuffles[source], lane, self.lanes, cursor)
 

@@ -26,7 +26,7 @@ def open_feed(run: RunSettings, datasets: list[Dataset], progress: Progress | No
         logger.info("An epoch is %s records: each record of each source, once.", f"{sum(epochs.totals):,}")
         if len({source.weight for source in data.train}) > 1:
             logger.warning("With train.epochs the sources' weights are not used. To repeat a source, list it again.")
-    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation, progress.data_version == 1)
+    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation, progress.data_version)
 
 
 def prompt_form(run: RunSettings, feed: Feed) -> str:

@@ -62,7 +62,7 @@ def open_dataset(
     source = source.model_copy(update={"path": guarded(source.path)})
     for key, url in urls_among({"path": source.path, "image_root": source.image_root}):
         check_is_whole(key, url)
-    options = Options(source, limits or Limits(), default_split, prompts, data_version == 1, data_version)
+    options = Options(source, limits or Limits(), default_split, prompts, data_version)
     for entry_point in entry_points(group="m4.readers", name=source.format or ""):
         _REGISTERED.setdefault(entry_point.name, entry_point.load())
     if source.format in _REGISTERED:

@@ -111,7 +111,7 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     pictorial = {name for name, lead in votes.items() if lead > 0 and name != columns.get("text")}
     # Beside a picture, `video` may only say where that is from. `frames` may be a count.
     is_sure = columns.get("video", "").startswith("video") and not pictorial - {columns.get("video")}
-    if options.as_first_release or not (is_sure or columns.get("video") in pictorial):
+    if options.data_version == 1 or not (is_sure or columns.get("video") in pictorial):
         columns.pop("video", None)
     pictorial -= {columns.get("video", ""), field_name(options.source.columns.get("video", ""))}
     # img2dataset keeps the address beside what it fetched from there.

@@ -54,13 +54,13 @@ def locate(options: Options, kind: str | None) -> Located:
         return Located("datasets", [lambda: table], table.fingerprint, whole_hash=_hasher(table))
     if not places:
         raise UsageError(f"There is no data at {Place(path)}: no such file or folder.")
-    if len(places) > 1 and not options.as_first_release:
+    if len(places) > 1 and options.data_version > 1:
         # They are chosen among by name, before any server is asked.
         places, is_split = _chosen_among(places, options)
         options = replace(options, source=source.model_copy(update={"subset": None}))
     else:
         is_split = False
-        if source.subset and not is_folder and not options.as_first_release:
+        if source.subset and not is_folder and options.data_version > 1:
             splits.of_subset(places[0].parent, [places[0].name], source.subset)
 
     files: list[Place] = []
@@ -111,7 +111,7 @@ def _in_folder(
     def tables_among(names: list[str]) -> list[Place]:
         return [] if kind == "sidecars" else detect.tables_among(folder, names, options)
 
-    if options.as_first_release:
+    if options.data_version == 1:
         names = splits.as_the_first_release_chose(folder, names, options)
         return tables_among(names), names, True
     if declared := splits.declared_files(folder, names, options):
@@ -129,7 +129,7 @@ def _in_folder(
 def _on_the_hub(options: Options, kind: str | None) -> Located | None:
     """None leaves it to the `datasets` library, which unpacks archives and has a cache of its own for offline use."""
     repo, revision = options.source.path, options.source.revision
-    if options.as_first_release or constants.HF_HUB_OFFLINE:
+    if options.data_version == 1 or constants.HF_HUB_OFFLINE:
         return None
     try:
         info = retried(repo, revision, lambda: HfApi().dataset_info(repo, revision=revision))

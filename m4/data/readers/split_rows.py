@@ -41,7 +41,7 @@ def row_chooser(
 ) -> Callable[[Table], Table]:
     """Where rows say which split they are of, a table keeps the wanted ones. A split that is nowhere is refused."""
     asked, place = options.source.split, Place(options.source.path)
-    if options.as_first_release or first.has_splits:
+    if options.data_version == 1 or first.has_splits:
         return lambda table: table
     column = None if found.kind in ("tar", "sidecars") else _split_column(first, options)
     if column is None and options.data_version >= 3 and not _is_one_split(found, first):

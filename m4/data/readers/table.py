@@ -47,8 +47,6 @@ class Options:
     default_split: str = "train"
     # Whether the records are read for their prompts alone, and so need no answers.
     prompts: bool = False
-    # For a run that the first release began: the files and rows that it chose, right or wrong.
-    as_first_release: bool = False
     # That of the run which reads. An older run keeps the documents that it had, right or wrong.
     data_version: int = DATA_VERSION
 

@@ -51,7 +51,7 @@ class FieldUsage:
 
     def refuse_unusable(self, fields: Fields) -> None:
         record, options = fields.record, self._options
-        if options.as_first_release:
+        if options.data_version == 1:
             return
         if self._is_preference(record, fields.columns):
             raise BadRecord(f"It is {_PREFERENCES}.")
@@ -96,7 +96,7 @@ class FieldUsage:
 
     def _is_preference(self, record: Record, columns: dict[str, str]) -> bool:
         """A chat that ends with an answer can be learned, whatever was rejected beside it."""
-        if self._options.prompts or self._options.as_first_release or "chosen" in columns.values():
+        if self._options.prompts or self._options.data_version == 1 or "chosen" in columns.values():
             return False
         if is_empty(record.get("chosen")) or all(is_empty(record.get(name)) for name in _REJECTED):
             return False
