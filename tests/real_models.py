@@ -1,11 +1,15 @@
 """`make test-real`: checks on small real models, which come from the hub."""
 
+import csv
+import random
 import sys
 import tempfile
 from pathlib import Path
 
 import m4
-from tests.runs import column, vloom
+from m4.training.config.file import load_run
+from m4.training.preview import Preview
+from tests.runs import column, vloom, write_jsonl
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -32,6 +36,29 @@ def smolvlm_as_a_stock_model_has_the_losses_of_our_import(folder):
     assert max(abs(ours - stock) for ours, stock in zip(*losses, strict=True)) < 1e-4
 
 
+def smolvlm_learns_multiple_choice_on_square_images_with_default_settings(folder):
+    with Path("data/fashion/train/metadata.csv").open() as table:
+        rows = [(Path("data/fashion/train", name).absolute(), text) for name, text in list(csv.reader(table))[1:]]
+    chance, kinds, records = random.Random(0), sorted({text for _, text in rows}), []
+    for image, text in rows[:17]:
+        options = chance.sample([text, *chance.sample([kind for kind in kinds if kind != text], 3)], 4)
+        records.append({"image": str(image), "question": "Which caption fits?", "options": options, "answer": text})
+    config = {
+        "model": {"pretrained": SMOLVLM},
+        "data": {"train": [str(write_jsonl(folder / "questions.jsonl", records))]},
+        "train": {"output_dir": str(folder / "run"), "epochs": 1},
+    }
+    for shown in Preview(load_run(config)).documents(None):
+        record = records[int(shown["origin"].rpartition(":")[2]) - 1]
+        assert all(
+            f"{letter}. {option}" in shown["text"] for letter, option in zip("ABCD", record["options"], strict=True)
+        )
+        assert shown["learned"][0].strip().startswith("ABCD"[record["options"].index(record["answer"])] + "<")
+    lines = m4.train(config).metrics
+    print("The last question:", shown, "\nLosses:", column(lines), "Tokens:", column(lines, "tokens"))
+    assert column(lines, "documents") == [8, 8, 1] and not any(column(lines, "skipped") + column(lines, "cuts"))
+
+
 def smolvlm_goes_out_as_it_came(folder):
     assert vloom("export", SMOLVLM, folder / "out", "--format", "idefics3") == 0
 
@@ -53,6 +80,7 @@ def nf4_learns_nearly_as_fp32_does(folder):
 if __name__ == "__main__":
     for check in (
         smolvlm_as_a_stock_model_has_the_losses_of_our_import,
+        smolvlm_learns_multiple_choice_on_square_images_with_default_settings,
         smolvlm_goes_out_as_it_came,
         nf4_learns_nearly_as_fp32_does,
     ):
