@@ -77,13 +77,14 @@ class Conversion:
             return dict.fromkeys(group.patterns, tensors[group.name])
         # Asked for the model's shape, a transposition that is made only where needed would not be undone.
         outline = self._outline(lambda _: stored[next(iter(group.patterns))])
-        results = reverted(outline, group.converter, tensors)
-        if len(results) == 1:
-            return dict(zip(group.patterns, results.values(), strict=True))
+        # Submodels may have the same rule, and the group's copy of it may be that of another.
+        converter = deepcopy(group.converter)
+        converter.scope_prefix = None
+        results = reverted(outline, converter, tensors)
         found: dict[str | None, list[Tensor]] = {}
         # They lack the renamings, but come in the order in which the keys were stacked.
         for name in sorted(results, key=dot_natural_key):
-            found.setdefault(group.converter.rename_source_key(name)[1], []).append(results[name])
+            found.setdefault(converter.rename_source_key(name)[1], []).append(results[name])
         return {key: found[pattern].pop(0) for key, pattern in group.patterns.items()}
 
     def _outline(self, tensor_of: Callable[[str], Tensor]) -> Any:
