@@ -14,8 +14,16 @@ from m4.training.config.settings import RunSettings
 
 logger = logging.getLogger(__name__)
 
-# A run may move, and a resume keeps its lengths and its model or is refused.
-_SECTIONS, _NOT_COMPARED = ("data", "train"), ("train.output_dir", "data.seq_len", "data.pack_len")
+# A resume keeps its model and its lengths, or is refused.
+_SECTIONS, _KEPT = ("data", "train"), {"data.seq_len", "data.pack_len"}
+# They say how a launch goes about its work, and change nothing in a checkpoint.
+_OF_A_LAUNCH = {
+    "train.output_dir",
+    "train.background_saves",
+    "train.max_minutes",
+    "train.timeout_minutes",
+    "data.workers",
+}
 
 
 class SettingsRecord(Callback):
@@ -26,8 +34,12 @@ class SettingsRecord(Callback):
 
     def state_dict(self) -> Any:
         resolved = self._run.resolved()
-        del resolved["train"]["output_dir"]
-        return {name: resolved[name] for name in _SECTIONS}
+        return {
+            section: {
+                name: value for name, value in resolved[section].items() if f"{section}.{name}" not in _OF_A_LAUNCH
+            }
+            for section in _SECTIONS
+        }
 
     def load_state_dict(self, state: Any) -> None:
         # An override that was left out of the command would go unnoticed.
@@ -52,7 +64,7 @@ def _changed_since(run: RunSettings, recorded: dict[str, Any] | None) -> dict[st
         key: f"{key} was {json.dumps(old, ensure_ascii=False):.200} and is {json.dumps(new, ensure_ascii=False):.200}"
         for name in _SECTIONS
         for key, old, new in _differences(name, before[name], now[name])
-        if key not in _NOT_COMPARED
+        if key not in _KEPT | _OF_A_LAUNCH
     }
 
 
