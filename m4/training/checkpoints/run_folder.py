@@ -31,8 +31,8 @@ def check_is_ours(folder: Path) -> None:
     """Refuse a folder in which a run would overwrite what it did not write. Nothing is touched."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"train.output_dir, {folder}, is not a folder.")
-    if files.encodable(whole := str(folder.absolute())) != whole:
-        raise UsageError(f"train.output_dir, {whole}, is not UTF-8, so safetensors could not read a model there.")
+    if (shown := files.encodable(str(folder.absolute()))) != str(folder.absolute()):
+        raise UsageError(f"train.output_dir, {shown}, is not UTF-8, so safetensors could not read a model there.")
     has_checkpoint = any(ownership.is_recorded(path) for path in list_checkpoints(folder).values())
     if (folder / "final").exists() and not list_checkpoints(folder):
         raise UsageError(f"{folder} holds a finished model and no checkpoint to resume. Choose another output_dir.")
