@@ -23,7 +23,7 @@ def untie_if_stored_apart(
     if not getattr(config, "tie_word_embeddings", False):
         return
     model = meta_model(auto_class, config)
-    head = getattr(model.get_output_embeddings(), "weight", None)
+    head: Any = getattr(model.get_output_embeddings(), "weight", None)
     tied = {name: weight for name, weight in model.state_dict(keep_vars=True).items() if weight is head}
     stored = [value for _, value in converted(model, files, tied, within)]
     if not all(torch.equal(stored[0], other) for other in stored[1:]):
