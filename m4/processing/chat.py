@@ -13,6 +13,7 @@ from m4.errors import UsageError, first_line
 from m4.models.language.tokens import IMAGE
 from m4.processing.answers import BEGIN, END, THINKING, Message, exchange, marked, shared_start
 from m4.processing.spans import Span, SpanTokenizer
+from m4.processing.templates import clock_of
 
 CLIP = Span(IMAGE, markup=True)
 
@@ -136,7 +137,8 @@ def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[Opening
         if part and part.learned and (isinstance(part, Opening) or part.text.strip()):
             learned.add(len(messages) - 1)
     is_open = messages[-1] == {"role": "assistant", "content": []}
-    render = partial(processor.apply_chat_template, add_generation_prompt=is_open, **{"tools": tools} if tools else {})
+    keywords = clock_of(processor.chat_template) | ({"tools": tools} if tools else {})
+    render = partial(processor.apply_chat_template, add_generation_prompt=is_open, **keywords)
     said = messages[: -1 if is_open else None]
     return rendered_spans(render, tokenizer, said, sorted(learned), processor.text_version, tools)
 

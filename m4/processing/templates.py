@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -18,6 +19,10 @@ _PROMPT_OFF = (
 )
 _PROMPT = "{{# m4 prompt #}}{{{{ {0!r} if m4_asks else '' }}}}{{# m4 end #}}{{{{ '' }}}}"
 _PROMPTS = re.compile(r"\{# m4 prompt #\}.*?\{# m4 end #\}\{\{ '' \}\}")
+_CLOCK = "{% if m4_clock is defined %}{% set strftime_now = m4_clock.get %}{% endif %}{{ '' }}"
+_TIME = re.compile(r"\{# m4 time: (\S+) #\}" + re.escape(_CLOCK))
+# Templates are given only plain values, so the time goes to them in each of their formats.
+_TIME_FORMATS = re.compile(r"""strftime_now\((?:\s*["']([^"'\\]+)["']\s*\))?""")
 _CODE = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
 _PER_CHAT = {"messages", "add_generation_prompt"}
 
@@ -45,6 +50,21 @@ def with_prompt(template: str, prompt: str) -> str:
     defaults, rest = _split(template)
     # Jinja drops a template's last line break.
     return "".join(defaults.values()) + _PROMPT_OFF + rest.removesuffix("\n") + _PROMPT.format(prompt)
+
+
+def with_time(template: str, time: datetime) -> str:
+    """For a template that writes today's date. The time counts only where `clock_of` is passed."""
+    note = f"{{# m4 time: {time.isoformat()} #}}{_CLOCK}"
+    formats = _TIME_FORMATS.findall(template)
+    return note + _TIME.sub("", template) if formats and all(formats) else template
+
+
+def clock_of(template: str) -> dict[str, Any]:
+    """The keywords with which a run's chats have the same tokens on every day."""
+    if not (found := _TIME.search(template)):
+        return {}
+    time = datetime.fromisoformat(found[1])
+    return {"m4_clock": {format: time.strftime(format) for format in _TIME_FORMATS.findall(template)}}
 
 
 def plain_prompt(render: Callable[..., str]) -> str | None:

@@ -1,6 +1,7 @@
 """Making a new run's chat template ask for an answer in the way that its data answers."""
 
 import logging
+from datetime import datetime
 from itertools import islice
 
 from m4.data.document import Document, Picture
@@ -8,7 +9,8 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.lane import Feed
 from m4.distributed import ranks
 from m4.errors import UsageError
-from m4.processing.templates import plain_prompt, with_own_prompt, with_prompt
+from m4.models.config import VLOOMConfig
+from m4.processing.templates import plain_prompt, with_own_prompt, with_prompt, with_time
 from m4.training.config.settings import RunSettings
 from m4.training.families import Family
 
@@ -20,21 +22,25 @@ RECORDS_LOOKED_AT = 50
 def ask_as_trained(run: RunSettings, family: Family, feed: Feed) -> None:
     """A thinking template's prompt opens a block of reasoning, but it writes a plain answer after an empty block.
 
-    If most answers are plain, the prompt becomes what stands before those. Every rank calls this.
+    If most answers are plain, the prompt becomes what stands before those. A template that writes the date keeps
+    today's. Every rank calls this.
     """
     encoder = family.collator(run.data.train).encoder
     processor = encoder.processor
-    if not isinstance(earlier := processor.chat_template, str):
-        return
-    processor.chat_template = with_own_prompt(earlier)
+    earlier = processor.chat_template
+    processor.chat_template = with_time(with_own_prompt(earlier), ranks.on_main(datetime.now))
     prompt = plain_prompt(processor.apply_chat_template)
     if prompt and ranks.on_main(lambda: _share_misasked(run, encoder, feed)) > 0.5:
         processor.chat_template = with_prompt(processor.chat_template, prompt)
         if not plain_prompt(processor.apply_chat_template):
             logger.info("Most answers have no reasoning, so the model will be asked with %r, as it is trained.", prompt)
     # A composed model's config keeps a template that the user has named.
-    if getattr(family.model.config, "chat_template", None) and processor.chat_template != earlier:
-        family.model.config.update({"chat_template": processor.chat_template})
+    if (
+        isinstance(config := family.model.config, VLOOMConfig)
+        and config.chat_template
+        and processor.chat_template != earlier
+    ):
+        config.update({"chat_template": processor.chat_template})
 
 
 def _share_misasked(run: RunSettings, encoder: DocumentEncoder, feed: Feed) -> float:

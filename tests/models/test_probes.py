@@ -87,6 +87,7 @@ def probe_on_a_pretend_gpu(folder):
     assert places == {("cuda", torch.float32, "cpu")}, places
 
 
+@pytest.mark.slow
 def test_probes_compute_on_the_gpu_while_the_weights_stay_on_the_host(tmp_path):
     for family in ("qwen3_vl", "gemma3", "lfm2_vl"):
         save_stock(family, tmp_path / family)

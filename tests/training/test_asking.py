@@ -1,6 +1,7 @@
 """A model is asked as it was trained, stops where its answers did, and keeps the markers in them."""
 
 import json
+from datetime import date, datetime
 
 import pytest
 import torch
@@ -160,6 +161,21 @@ def test_a_stock_model_stops_at_its_templates_end_of_turn_and_so_does_final(tmp_
     assert m4.load(tmp_path / "model")[0].generation_config.eos_token_id == ends
 
 
+def test_a_template_that_writes_the_date_keeps_the_day_on_which_the_run_began(tmp_path, monkeypatch):
+    class Earlier(datetime):
+        @classmethod
+        def now(cls):
+            return datetime(2020, 2, 3)
+
+    config, *_ = prepared("mistral3", tmp_path)
+    monkeypatch.setattr("m4.training.prompting.datetime", Earlier)
+    train(config, tmp_path / "run")
+    encoder = predictor_for(*m4.load(tmp_path / "run"), EncodingSettings()).encoder
+    monkeypatch.setattr(hf.processing_utils.logger, "warning", pytest.fail)
+    assert "2020-02-03" in encoder.processor.decode(encoder.whole(Document((Turn("user"), Text("Q")))).ids)
+    assert str(date.today().year) in prompt_of(tmp_path / "run/final")
+
+
 def test_an_export_stops_at_the_end_of_turn_and_keeps_the_keywords(backbones, tmp_path):
     settings = {"fusion": "inline", "use_resampler": False, "image_markup": "llava", "chat_template_kwargs": {"x": "!"}}
     template = chatml("{{ x }}", image="<image>")
@@ -170,6 +186,15 @@ def test_an_export_stops_at_the_end_of_turn_and_keeps_the_keywords(backbones, tm
     stops = hf.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
     assert stops == processor.tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
     assert prompt_of(tmp_path / "out").startswith("<s>!<|im_start|>user")
+
+
+@pytest.mark.slow
+def test_the_probe_runs_on_bf16_shards(tmp_path):
+    config, *_ = prepared("lfm2_vl", tmp_path)
+    expected, words = train(config, tmp_path / "one"), ["train.precision=bf16", f"train.output_dir={tmp_path / 'two'}"]
+    code, output = launch(command, "train", config, *words, *SHARDED, ranks=2, log=tmp_path / "log", timeout=200)
+    assert code == 0 and "padded row of its own" in output, output
+    assert column(metrics(tmp_path / "two")) == pytest.approx(column(expected), rel=0.02)
 
 
 def test_llava_onevision_validates_on_videos_under_zero3_as_on_one_process(tmp_path):
