@@ -12,7 +12,9 @@ from m4.models.loading.sources import Source
 from m4.training.config.file import load_run
 from m4.training.families.stock import Stock
 from tests import pretend_gpu
-from tests.forks import launch
+from tests.distributed.test_engines import SHARDED
+from tests.forks import command, launch
+from tests.runs import write_config, write_pairs
 from tests.stock_models import STOCK, save_stock
 from tests.tiny import GATED, make_language_model
 
@@ -93,3 +95,12 @@ def test_probes_compute_on_the_gpu_while_the_weights_stay_on_the_host(tmp_path):
         save_stock(family, tmp_path / family)
     code, output = launch(probe_on_a_pretend_gpu, tmp_path, log=tmp_path / "log", timeout=200)
     assert code == 0 and "takes only bf16" not in output, output
+
+
+@pytest.mark.slow
+def test_the_cache_is_found_sound_on_bf16_shards_that_an_engine_holds(backbones, tmp_path):
+    config = write_config(tmp_path / "run.yaml", backbones, pairs := write_pairs(tmp_path / "pairs", 4))
+    words = "train.steps=1", "train.precision=bf16", f"data.validation=[{pairs}]", "train.validation_samples=1"
+    code, output = launch(command, "train", config, *words, *SHARDED, ranks=2, log=tmp_path / "log", timeout=200)
+    assert code == 0 and "without a cache" not in output, output
+    assert (tmp_path / "run/samples.jsonl").read_text()
