@@ -9,8 +9,7 @@ import transformers as hf
 from m4.data.readers import open_dataset
 from m4.data.settings import EncodingSettings
 from m4.evaluation.stock import predictor_for
-from m4.models import calling
-from m4.models.parts import is_own, parts_of
+from m4.models.parts import parts_of
 from m4.training.adapters import add_lora
 from m4.training.config.file import load_run, load_source
 from m4.training.families.start import first_model
@@ -28,8 +27,7 @@ class Plain:
         self.predictor = predictor_for(model, processor, EncodingSettings())
 
     def logits(self, inputs):
-        found = calling.call(self.model, inputs) if is_own(type(self.model)) else self.called(**inputs, use_cache=False)
-        return found["logits"][0]
+        return self.called(**inputs, use_cache=False).logits[0]
 
     def inputs(self, document):
         inputs = self.predictor.inputs([self.predictor.encoder.whole(document)], "right")
