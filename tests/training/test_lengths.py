@@ -60,7 +60,7 @@ def test_a_seq_len_says_what_it_cut_over_all_launches(tmp_path, backbones, capsy
     assert sum(column(lines, "cut_tokens")) == lost > 0
     said = capsys.readouterr().err
     assert f"10 records were longer than seq_len=64 and were cut, and {lost:,} learned tokens were left out" in said
-    assert "Skipped records up to step" in said
+    assert "records were skipped 1 time(s)" in said
 
 
 def test_text_beyond_the_context_goes_on_in_the_next_row_and_counts_once(tmp_path, backbones, capsys):

@@ -31,8 +31,8 @@ class Cuts(Callback):
     def on_end(self, run: Trainer, status: str) -> None:
         if self._records:
             self._say(run)
-        if run.progress.skipped_records:
-            logger.warning("Skipped records up to step %d: %s.", run.step, f"{run.progress.skipped_records:,}")
+        if skipped := run.progress.skipped_records:
+            logger.warning("Up to step %d, records were skipped %s time(s).", run.step, f"{skipped:,}")
 
     def _say(self, run: Trainer) -> None:
         logger.warning(
