@@ -26,6 +26,10 @@ class DocumentEncoder:
         # False for a model that has to run each of a picture's samples whole.
         self.shares_pictures = True
 
+    @property
+    def takes_videos(self) -> bool:
+        return True
+
     def pieces(self, document: Document) -> list[Tokens]:
         """The document in pieces of at most `seq_len`; only those with something to learn."""
         document.check(self.settings.max_pictures, self.settings.max_characters)

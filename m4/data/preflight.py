@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from m4.data.dataset import Dataset, Skip
+from m4.data.dataset import Dataset, Shard, Skip
 from m4.data.document import BadRecord, Document, Video
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import describe_skips
@@ -109,13 +110,27 @@ def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) 
 
 def find_usable_record(name: str, dataset: Dataset, use: Callable[[Document], None]) -> None:
     """Refuse a source in which `use` fails on every record of a sample. It is judged more closely as it is read."""
-    chance, skips = np.random.default_rng(0), []
+    skips = []
+    for shard, index in _sample(dataset):
+        try:
+            return use(shard.read(index))
+        except UsageError as error:
+            skips.append(Skip(shard.origin(index), first_line(error)))
+    raise UsageError(f"{name} has no usable document among the {len(skips)} that were tried.{describe_skips(skips)}")
+
+
+def find_video(dataset: Dataset) -> str | None:
+    """The origin of a record with a video, if a sample has one."""
+    for shard, index in islice(_sample(dataset), RECORDS_TRIED):
+        with suppress(UsageError):
+            if any(isinstance(part, Video) for part in shard.read(index).parts):
+                return shard.origin(index)
+    return None
+
+
+def _sample(dataset: Dataset) -> Iterator[tuple[Shard, int]]:
+    chance = np.random.default_rng(0)
     # The first shard is open already.
     for number in dict.fromkeys([0, *chance.permutation(dataset.num_shards)[:SHARDS_TRIED].tolist()]):
         shard = dataset.shard(number)
-        for index in np.sort(shuffled(shard, chance)[:RECORDS_TRIED]).tolist():
-            try:
-                return use(shard.read(index))
-            except UsageError as error:
-                skips.append(Skip(shard.origin(index), first_line(error)))
-    raise UsageError(f"{name} has no usable document among the {len(skips)} that were tried.{describe_skips(skips)}")
+        yield from ((shard, index) for index in np.sort(shuffled(shard, chance)[:RECORDS_TRIED]).tolist())

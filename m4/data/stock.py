@@ -36,6 +36,10 @@ class StockEncoder(DocumentEncoder):
         self._around = processor.around("image")
         self._acceptable, self._written_for = lru_cache(1024)(processor.acceptable), lru_cache(1024)(processor.written)
 
+    @property
+    def takes_videos(self) -> bool:
+        return "video" in self.processor.tokens
+
     def runs(self, document: Document) -> list[Tokens]:
         if document.is_chat and self.processor.puts_images_first and not self.processor.skips_odd_media:
             turns = accumulate(isinstance(part, Turn) for part in document.parts)

@@ -16,7 +16,7 @@ from m4.data.dataset import DATA_VERSION, Dataset
 from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
 from m4.data.overlap import warn_of_overlap
-from m4.data.preflight import find_usable_record
+from m4.data.preflight import find_usable_record, find_video
 from m4.data.readers import open_sources
 from m4.data.source import source_names
 from m4.distributed import ranks, zero
@@ -104,6 +104,8 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
         if (piece := encoder.pieces(document)[0]).pictures:
             encoder.decoded(piece)
 
+    if start.checkpoint is None and not encoder.takes_videos:
+        ranks.on_main(lambda: _refuse_videos(start.datasets + start.validation, family))
     _try_sources(run, start, encode)
     for message in unused_settings(run):
         logger.warning(message)
@@ -134,6 +136,13 @@ def _try_sources(run: RunSettings, start: Start, use: Callable[[Document], None]
             find_usable_record(name, dataset, use)
 
     ranks.together(try_share)
+
+
+def _refuse_videos(datasets: list[Dataset], family: Family) -> None:
+    """Or the run would finish, having skipped them all."""
+    if origin := next(filter(None, map(find_video, datasets)), None):
+        kind = family.model.config.model_type
+        raise UsageError(f"{origin} has a video, and {kind} models take none. Leave such records out of the data.")
 
 
 def _check_outputs(run: RunSettings) -> None:

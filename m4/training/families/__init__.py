@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ class Family(Protocol):
     """A run's model, with whatever encodes documents for it."""
 
     @property
-    def model(self) -> nn.Module: ...
+    def model(self) -> Any: ...
 
     @property
     def has_own_code(self) -> bool:
