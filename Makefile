@@ -3,6 +3,7 @@ BIN := .venv/bin
 # A run finds the package here, even if .venv was made in another checkout.
 export PYTHONPATH := $(CURDIR)
 QUICK_TESTS := tests/models/test_vloom.py tests/models/test_attention.py tests/test_formats.py tests/hub/test_exports.py \
+	tests/models/test_published.py::test_we_load_what_from_pretrained_loads \
 	tests/training/test_pinned_losses.py tests/training/test_run.py::test_the_smoke_config_learns_and_generates
 
 .PHONY: quickstart test test-matrix test-slow test-cuda test-slurm test-families test-serving test-real test-browser test-manual soak test-oldest test-oldest-quick lint bench docs
@@ -62,7 +63,8 @@ test-slurm: .venv/installed
 
 # Every type of causal language model that transformers lists, where a tiny one can be built, and the stock VLMs.
 test-families: .venv/installed
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'families or not families' tests/families tests/training/test_stock.py
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'families or not families' tests/families \
+		tests/training/test_stock.py tests/models/test_published.py
 
 # Needs llama-server on the PATH, and llama.cpp's source, as in: make test-serving LLAMA_CPP=../llama.cpp
 test-serving: .venv/installed
