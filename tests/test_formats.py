@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from tests.distributed.test_engines import cut_back
@@ -33,3 +34,15 @@ def test_a_saved_run_resumes_from_its_own_config_with_the_losses_that_it_had(run
     assert column(lines, "tokens") == column(metrics(run), "tokens")
     assert column(lines, "lr") == pytest.approx(column(metrics(run), "lr"))
     assert column(lines) == pytest.approx(column(metrics(run)), abs=1e-3)
+
+
+def test_a_stock_models_run_resumes_with_the_prompts_and_the_keys_that_it_had(tmp_path, monkeypatch):
+    """Its questions have options, which a new run would show."""
+    monkeypatch.chdir(ROOT)
+    run = ROOT / "tests/fixtures/stock-format-2/llava"
+    cut_back(run, tmp_path / "run", 2)
+    lines = train(shutil.copy(run / "config.yaml", tmp_path), tmp_path / "run")
+    assert column(lines, "tokens") == column(metrics(run), "tokens")
+    assert column(lines) == pytest.approx(column(metrics(run)), abs=1e-4)
+    _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "run/final", output_loading_info=True)
+    assert not any(report.values())
