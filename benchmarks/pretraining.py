@@ -6,7 +6,7 @@ import transformers as hf
 
 from benchmarks.shared import IMAGE, Setting, picture_mask, train_ours
 from benchmarks.speed import TURNS
-from m4.training.config.settings import RunSettings
+from m4.config.settings import RunSettings
 from m4.training.preview import Preview
 from m4.training.schedule import lr_factor
 

@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 
 from m4 import Callback
+from m4.config.settings import RunSettings
 from m4.models.language import tokens
-from m4.training.config.settings import RunSettings
 from m4.training.memory import peak_gib
 from m4.training.run import train
 from m4.training.speed import matmul_flops

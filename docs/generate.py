@@ -5,12 +5,12 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
+from m4.config.file import load_run
+from m4.config.settings import HubSettings, LoraSettings, RunModelSettings, SlurmSettings
+from m4.config.train import TrainSettings
 from m4.data.settings import DataSettings
 from m4.data.source import SourceSettings
 from m4.training.cluster.slurm import job_script
-from m4.training.config.file import load_run
-from m4.training.config.settings import HubSettings, LoraSettings, RunModelSettings, SlurmSettings
-from m4.training.config.train import TrainSettings
 
 ROOT = Path(__file__).parent.parent
 INTRODUCTION = """\

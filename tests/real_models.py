@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import m4
-from m4.training.config.file import load_run
+from m4.config.file import load_run
 from m4.training.preview import Preview
 from tests.runs import column, vloom, write_jsonl
 

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 from m4.cli.app import app
-from m4.training.config.file import load_run, load_source
+from m4.config.file import load_run, load_source
 from tests.clips import write_clip
 from tests.runs import ROOT
 from tests.tiny import picture

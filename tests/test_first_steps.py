@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 import m4
-from m4.training.config.file import load_run
-from m4.training.config.recipes import recipe_names
+from m4.config.file import load_run
+from m4.config.recipes import recipe_names
 from tests.runs import ROOT, column, vloom, write_jsonl, write_pairs
 from tests.tiny import picture
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from m4.training.config.file import load_run
+from m4.config.file import load_run
 from tests.runs import metrics, vloom, write_config
 from tests.tiny import picture
 

@@ -25,7 +25,7 @@ def check(
     trust_remote_code: Trust = False,
 ) -> None:
     """Read everything, and name each bad record. A config adds tokens, cuts and the packing fill."""
-    from m4.training.config.file import load_run, load_source
+    from m4.config.file import load_run, load_source
 
     if path.lower().endswith((".yaml", ".yml")):
         from m4.training.preview import Preview
@@ -61,8 +61,8 @@ def show(
 ) -> None:
     """Write a page of the run's first rows, as the model gets them."""
     from m4 import files, ownership
+    from m4.config.file import load_run
     from m4.pages.rows import rows_page
-    from m4.training.config.file import load_run
     from m4.training.preview import Preview
 
     if as_json:

@@ -39,13 +39,13 @@ def generate(
     if not (data or image or video or prompt):
         raise UsageError("Give --image, --video, --prompt or several of them, or --data.")
 
+    from m4.config.file import load_source
     from m4.data.document import Picture
     from m4.data.readers import open_dataset
     from m4.data.settings import EncodingSettings
     from m4.evaluation.answers import Asking, write_answers
     from m4.evaluation.stock import predictor_for
     from m4.training.checkpoints.as_model import load_for_inference
-    from m4.training.config.file import load_source
 
     def asking(loaded: Any) -> Asking:
         as_chat = getattr(loaded.config, "prompt_form", None) == "chat" if chat is None else chat

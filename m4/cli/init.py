@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from m4 import files
+from m4.config.recipes import DEFAULT, recipe_names, recipe_text
 from m4.errors import UsageError
-from m4.training.config.recipes import DEFAULT, recipe_names, recipe_text
 from m4.urls import VARIABLE, guarded
 
 
@@ -22,8 +22,8 @@ def init(
     if file.exists():
         raise UsageError(f"{file} exists. Name another file, or remove it.")
     if data is not None:
+        from m4.config.file import load_source
         from m4.data.readers import open_dataset
-        from m4.training.config.file import load_source
 
         print(f"{shown} is read as {open_dataset(*load_source(data)).format}.", file=sys.stderr)
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ def plan(
     trust_remote_code: Trust = False,
 ) -> None:
     """Count parameters and tokens, and estimate memory, without loading weights."""
-    from m4.training.config.file import load_run
+    from m4.config.file import load_run
 
     run = load_run(config, overrides or [], trust_remote_code)
 

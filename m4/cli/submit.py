@@ -15,8 +15,8 @@ def submit(
     trust_remote_code: Trust = False,
 ) -> None:
     """Train on SLURM, in a job that saves in time and requeues itself."""
+    from m4.config.file import load_run
     from m4.training.cluster import slurm
-    from m4.training.config.file import load_run
 
     changes = [*(overrides or []), *([f"slurm.nodes={nodes}"] if nodes else [])]
     job = slurm.write_job(load_run(config, changes, trust_remote_code), config, changes)

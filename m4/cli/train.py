@@ -3,7 +3,7 @@ from m4.cli.options import Config, Overrides, Trust
 
 def train(config: Config, overrides: Overrides = None, trust_remote_code: Trust = False) -> None:
     """Train a model. The same command resumes."""
-    from m4.training.config.file import load_run
+    from m4.config.file import load_run
 
     settings = load_run(config, overrides or [], trust_remote_code)
 

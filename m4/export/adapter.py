@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from m4.config.file import read_run
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
@@ -18,7 +19,6 @@ from m4.models.loading.sources import Source
 from m4.models.parts import is_stock
 from m4.training.checkpoints.as_model import find_checkpoint, load_for_inference
 from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.config.file import read_run
 from m4.training.families.start import first_model
 
 

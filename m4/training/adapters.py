@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from m4.config.settings import LoraSettings
 from m4.distributed import zero
 from m4.errors import UsageError, some_of
 from m4.models.loading.initialization import seeded
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import encoder_of, language_model_of, parts_of
-from m4.training.config.settings import LoraSettings
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from m4.config.file import load_run
 from m4.distributed import ranks, zero
 from m4.processing.processor import VLOOMProcessor
 from m4.progress import messages_shown
@@ -14,7 +15,6 @@ from m4.training import run
 from m4.training.callbacks import Callback
 from m4.training.callbacks.best import BEST
 from m4.training.checkpoints.as_model import load_for_inference
-from m4.training.config.file import load_run
 from m4.training.logs import METRICS_FILE, read_lines
 from m4.training.status import FINISHED
 

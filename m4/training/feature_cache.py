@@ -16,6 +16,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from m4 import ownership
+from m4.config.settings import RunSettings
 from m4.data.pictures import PictureBytes
 from m4.distributed import ranks, zero
 from m4.distributed.devices import send
@@ -24,7 +25,6 @@ from m4.models.views import by_shape
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.pixels import ImageProcessor
 from m4.training.callbacks import Callback
-from m4.training.config.settings import RunSettings
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -12,6 +12,8 @@ import torch
 
 from m4 import files
 from m4.code import files_of
+from m4.config.settings import RunSettings
+from m4.config.unused import unused_settings
 from m4.data.dataset import DATA_VERSION, Dataset
 from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
@@ -29,8 +31,6 @@ from m4.training.callbacks.trackers import check_trackers
 from m4.training.checkpoints import run_folder
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.checkpoints.identity import check_same_run, run_identity
-from m4.training.config.settings import RunSettings
-from m4.training.config.unused import unused_settings
 from m4.training.families import Family
 from m4.training.optimizer import trainable
 from m4.training.optimizer.trial import OptimizerTraits, try_optimizer

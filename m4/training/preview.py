@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from m4.config.settings import RunSettings
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import Lane
 from m4.data.listing import listed_documents
@@ -13,7 +14,6 @@ from m4.data.readers import open_sources
 from m4.data.source import source_names
 from m4.models.language.context import context_length
 from m4.processing.processor import VLOOMProcessor
-from m4.training.config.settings import RunSettings
 from m4.training.families.start import weightless_model
 from m4.training.families.stock_start import stock_encoder, stock_source
 from m4.training.feed import open_feed

@@ -4,6 +4,7 @@ import logging
 from datetime import datetime
 from itertools import islice
 
+from m4.config.settings import RunSettings
 from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import Feed
@@ -11,7 +12,6 @@ from m4.distributed import ranks
 from m4.errors import UsageError
 from m4.models.config import VLOOMConfig
 from m4.processing.templates import plain_prompt, with_own_prompt, with_prompt, with_time
-from m4.training.config.settings import RunSettings
 from m4.training.families import Family
 
 logger = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from m4.config.settings import RunSettings
 from m4.distributed import launch, ranks
 from m4.distributed.devices import exact_convolutions, send, without_planned_attention
 from m4.models.attention import kernel
@@ -32,7 +33,6 @@ from m4.training.callbacks.validation import Validator
 from m4.training.checkpoints import run_folder
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
 from m4.training.checkpoints.exporting import export_checkpoint
-from m4.training.config.settings import RunSettings
 from m4.training.downloads import fetched_once
 from m4.training.engines import Engine
 from m4.training.engines.replicated import ReplicatedEngine

@@ -3,12 +3,12 @@
 import logging
 from collections import Counter
 
+from m4.config.train import TrainSettings
 from m4.data.settings import DataSettings
 from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models import formats
 from m4.models.parts import PARTS
-from m4.training.config.train import TrainSettings
 from m4.training.families import Family
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
+from m4.config.file import load_run
 from m4.distributed import launch
-from m4.training.config.file import load_run
 from m4.training.run import train
 
 

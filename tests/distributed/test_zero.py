@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from m4.config.train import TrainSettings
 from m4.distributed.launch import rank_variables
 from m4.errors import UsageError
-from m4.training.config.train import TrainSettings
 from m4.training.engines.zero_config import deepspeed_config
 from tests.runs import launcher, run
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from m4.config.file import load_run
 from m4.distributed import launch, ranks
 from m4.training.callbacks import Callback
-from m4.training.config.file import load_run
 from m4.training.run import train
 
 pickled = []

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import m4
+from m4.config.file import load_run
 from m4.errors import UsageError
-from m4.training.config.file import load_run
 from m4.training.preview import Preview
 from tests.tiny import CONNECTOR, TOKENS, make_tokenizer, picture, prompt
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import m4
 from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.config.file import load_run
 from m4.errors import UsageError
-from m4.training.config.file import load_run
 from m4.training.preview import Preview
 from tests.hub.stand_in import TOKEN
 from tests.runs import column, contents, metrics, train, vloom, write_jsonl

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from m4.config.settings import HubSettings
 from m4.data import remote
 from m4.data.document import BadRecord
 from m4.data.places import Place
@@ -11,7 +12,6 @@ from m4.data.readers import open_dataset
 from m4.data.source import SourceSettings
 from m4.hub import client
 from m4.training.callbacks.pusher import BackgroundPusher
-from m4.training.config.settings import HubSettings
 from m4.training.status import FINISHED
 from m4.waiting import asked_wait
 from tests.data.server import served

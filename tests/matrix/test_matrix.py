@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import m4
+from m4.config.file import load_run
 from m4.data.document import Text
-from m4.training.config.file import load_run
 from m4.training.logs import read_lines
 from tests.forks import command, launch
 from tests.matrix.draws import REFUSALS, Draw, all_pairs, covering

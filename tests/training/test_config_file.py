@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from m4.training.config.file import dump_run, load_run
+from m4.config.file import dump_run, load_run
 from tests.runs import ROOT, vloom
 
 
@@ -71,5 +71,5 @@ def test_training_imports_no_optional_library():
 
 
 def test_help_imports_no_torch():
-    script = "import sys, m4, m4.cli.app, m4.training.config.file; sys.exit('torch' in sys.modules)"
+    script = "import sys, m4, m4.cli.app, m4.config.file; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

@@ -15,11 +15,11 @@ import torch
 from safetensors import SafetensorError
 
 import m4
+from m4.config.file import load_run
 from m4.errors import UsageError
 from m4.processing import images
 from m4.training.callbacks.health import Window
 from m4.training.checkpoints import exporting, tensor_store
-from m4.training.config.file import load_run
 from m4.training.families.composed import Composed
 from tests.distributed.test_engines import SHARDED
 from tests.forks import command, launch

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import m4
-from m4.training.config.file import load_run
+from m4.config.file import load_run
 from m4.training.preview import Preview
 from tests import own_parts
 from tests.distributed.test_engines import ENGINES, SHARDED, assert_same_run, cut_back, on_two_ranks

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from m4.training.config.file import load_run
+from m4.config.file import load_run
 from m4.training.schedule import lr_factor
 from tests.runs import ROOT
 

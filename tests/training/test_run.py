@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
-from m4.training.config.file import load_run
-from m4.training.config.train import TrainSettings
+from m4.config.file import load_run
+from m4.config.train import TrainSettings
 from m4.training.preview import Preview
 from m4.training.schedule import lr_factor
 from tests.runs import ROOT, column, train, vloom, write_config, write_jsonl, write_pairs

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from m4.config.file import load_run
 from m4.data.collate import Collator
 from m4.training.callbacks import Callback
-from m4.training.config.file import load_run
 from m4.training.engines import Losses
 from m4.training.preview import Preview
 from m4.training.run import train

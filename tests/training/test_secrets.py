@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from m4.config.file import load_run
 from m4.errors import UsageError
-from m4.training.config.file import load_run
 from tests.data.server import served
 from tests.runs import column, contents, metrics, train, vloom, write_jsonl
 from tests.tiny import picture

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from m4.config.file import load_run, load_source
 from m4.errors import UsageError
 from m4.hub.upload import Destination
-from m4.training.config.file import load_run, load_source
 from tests.runs import ROOT, vloom, write_jsonl
 
 SMOKE = ROOT / "configs/smoke.yaml"

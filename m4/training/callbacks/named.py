@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 
 from m4.code import blamed
+from m4.config.train import TrainSettings
 from m4.errors import UsageError
 from m4.training.callbacks import Callback
-from m4.training.config.train import TrainSettings
 
 
 def users_callbacks(settings: TrainSettings, given: Sequence[Callback]) -> list[Callback]:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from m4.config.settings import RunSettings
 from m4.data.dataset import Dataset
 from m4.data.settings import Limits
 from m4.training.checkpoints.identity import is_same_source, source_identity
-from m4.training.config.settings import RunSettings
 
 # JSON values, for checkpoints.
 Yardstick = dict[str, Any]

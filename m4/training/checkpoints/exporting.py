@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from m4 import files, ownership
 from m4.code import own_name_of
+from m4.config.file import read_run
 from m4.distributed import ranks
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
@@ -17,7 +18,6 @@ from m4.training.checkpoints import references
 from m4.training.checkpoints.as_model import CONFIG_FILE
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.checkpoints.tensor_store import FILE_BYTES
-from m4.training.config.file import read_run
 from m4.training.logs import METRICS_FILE, read_lines
 
 # Several ranks cut a model into at least so many files, but into none smaller than this.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from m4.code import own_name_of
+from m4.config.settings import RunSettings
 from m4.data.cache import Cache
 from m4.data.content import Content
 from m4.data.dataset import Dataset
@@ -16,7 +17,6 @@ from m4.data.source import SourceSettings
 from m4.errors import UsageError
 from m4.models.config import CODE_KEYS
 from m4.models.settings import ModelSettings
-from m4.training.config.settings import RunSettings
 
 _NAMED_MODELS = ("pretrained", "language_model_name", "vision_model_name", "tokenizer_name")
 # The two deal the records out in different orders.

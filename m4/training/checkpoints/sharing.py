@@ -12,6 +12,8 @@ import yaml
 
 from m4 import safe_yaml
 from m4.code import write_files
+from m4.config.file import apply_override
+from m4.config.settings import RunSettings
 from m4.errors import UsageError
 from m4.hub import download
 from m4.hub.models import model_card, push_model, wants_card
@@ -21,8 +23,6 @@ from m4.ownership import MANIFEST
 from m4.training.checkpoints.as_model import find_checkpoint
 from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, list_checkpoints, step_of
 from m4.training.checkpoints.exporting import training_summary
-from m4.training.config.file import apply_override
-from m4.training.config.settings import RunSettings
 from m4.training.logs import METRICS_FILE, read_lines
 from m4.urls import public_values
 

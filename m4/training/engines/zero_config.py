@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from m4.config.train import TrainSettings
 from m4.errors import UsageError, first_line
-from m4.training.config.train import TrainSettings
 
 # What the run's config decides, and by which of its keys.
 _DECIDED_BY = {

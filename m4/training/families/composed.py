@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from m4.config.settings import RunSettings
 from m4.data.collate import Batch, Collator
 from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_length
@@ -26,7 +27,6 @@ from m4.models.parts import connector_names, language_model_of, parts_of
 from m4.processing.processor import VLOOMProcessor
 from m4.training.callbacks import Callback
 from m4.training.callbacks.gates import Gates
-from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
 from m4.training.families.flops import FlopCounter, Flops
 from m4.training.families.start import check_reloading, original_weights

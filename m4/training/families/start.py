@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from m4.code import blamed
+from m4.config.settings import RunSettings
 from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models import vision
@@ -25,7 +26,6 @@ from m4.processing.processor import VLOOMProcessor
 from m4.training.adapters import add_lora, plain_name
 from m4.training.checkpoints.as_model import description_of, load_model, model_from_checkpoint, weights_at
 from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.config.settings import RunSettings
 from m4.training.families.stock_start import frozen_skeleton, stock_source
 
 _CHANGEABLE = (

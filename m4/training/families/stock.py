@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from m4.compat.transformers import activation_checkpointing_on, attention_of, set_attention
+from m4.config.settings import RunSettings
 from m4.data.collate import Batch
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.packing import Row, Segment
@@ -40,7 +41,6 @@ from m4.processing.stock import StockProcessor, load_stock_processor, stop_at_en
 from m4.training.adapters import add_lora, plain_name
 from m4.training.callbacks import Callback
 from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.config.settings import RunSettings
 from m4.training.engines import Losses
 from m4.training.families.flops import Flops, StockFlops
 from m4.training.families.stock_start import frozen_model, stock_weights

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from m4.config.settings import RunSettings
 from m4.data.stock import StockEncoder
 from m4.errors import UsageError
 from m4.models.language.decoupled import decouple
@@ -14,7 +15,6 @@ from m4.models.stock.loading import holds_a_stock_model, load_stock, stock_skele
 from m4.processing.stock import StockProcessor
 from m4.training.checkpoints.as_model import description_of, find_checkpoint
 from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.config.settings import RunSettings
 
 _SETTINGS = ("freeze_", "chat_template", "backbone_dropout", "video_fps", "max_video_frames")
 

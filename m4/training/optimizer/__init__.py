@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from m4.code import Code
+from m4.config.train import TrainSettings
 from m4.distributed import zero
 from m4.errors import extra
-from m4.training.config.train import TrainSettings
 from m4.training.optimizer.muon import MuonAndAdamW
 from m4.training.optimizer.state import note_start
 

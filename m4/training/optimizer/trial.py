@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from m4.code import blamed, own_name_of
+from m4.config.train import TrainSettings
 from m4.errors import UsageError
-from m4.training.config.train import TrainSettings
 from m4.training.optimizer import optimizer_of
 from m4.training.optimizer.state import placed, set_shared_state, shared_state
 

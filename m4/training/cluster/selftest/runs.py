@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from m4.config.settings import RunSettings
 from m4.distributed import ranks
 from m4.training.callbacks import Callback
 from m4.training.cluster.selftest.reference import Reference
 from m4.training.cluster.selftest.site import Figures, Site, Wrong, need_package, within
-from m4.training.config.settings import RunSettings
 from m4.training.run import train
 from m4.training.trainer import Trainer
 

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from m4 import safe_yaml
+from m4.config.settings import RunSettings
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings, as_sources
 from m4.errors import UsageError, some_of
 from m4.schema import Settings
-from m4.training.config.settings import RunSettings
 
 
 class _Loader(yaml.SafeLoader):

@@ -14,11 +14,11 @@ from pydantic import (
 )
 
 from m4.code import Code
+from m4.config.train import TrainSettings
 from m4.data.settings import DataSettings
 from m4.errors import check_is_whole
 from m4.models.settings import JsonParams, Location, ModelSettings
 from m4.schema import Settings
-from m4.training.config.train import TrainSettings
 from m4.urls import Url, each_string, public_values, urls_among, with_secrets
 
 FORMAT_VERSION = 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from m4.training.config.settings import RunSettings
+from m4.config.settings import RunSettings
 
 _CROSS_ATTENTION = ("cross_", "alpha", "hide_image_after_eos")
 

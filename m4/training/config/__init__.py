@@ -1,1 +1,0 @@
-"""What a user chooses about a run, and the file that holds it."""
