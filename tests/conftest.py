@@ -34,7 +34,7 @@ from huggingface_hub import constants  # noqa: E402
 from huggingface_hub.utils import _http  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from m4.distributed.devices import exact_convolutions  # noqa: E402
+from m4.devices import exact_convolutions  # noqa: E402
 from m4.hub import client  # noqa: E402
 from m4.training.callbacks import pusher  # noqa: E402
 from tests.runs import write_config, write_documents  # noqa: E402

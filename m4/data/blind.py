@@ -6,8 +6,8 @@ import numpy as np
 
 from m4.data.digests import image_digest
 from m4.data.document import Document, Picture
-from m4.distributed import ranks
 from m4.errors import UsageError
+from m4.parallel import ranks
 
 
 def swap_pictures(documents: list[Document], seed: int = 0) -> list[Document] | None:

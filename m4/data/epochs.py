@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from m4.data.dataset import Dataset, Shard
 from m4.data.order import Address
 from m4.data.shuffle import DealtStream, Shuffle
-from m4.distributed import ranks
+from m4.parallel import ranks
 
 
 def count_records(datasets: Sequence[Dataset]) -> list[list[int]]:

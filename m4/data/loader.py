@@ -16,7 +16,7 @@ from m4.data.lane import Cursor, Feed, Lane
 from m4.data.order import Address, shuffled
 from m4.data.packing import Row
 from m4.data.workers import Workers
-from m4.distributed.devices import map_leaves
+from m4.devices import map_leaves
 from m4.errors import Outage, UsageError, first_line, is_passing
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from m4.data.dataset import Skip
-from m4.distributed import ranks
+from m4.parallel import ranks
 
 REPORTED = ("tokens", "learned_tokens", "documents", "cuts", "cut_tokens", "images", "skipped")
 COUNTS = (*REPORTED, "read", "undecodable")

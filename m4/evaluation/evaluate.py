@@ -12,7 +12,6 @@ from m4.data.dataset import Dataset, Skip
 from m4.data.lane import describe_skips
 from m4.data.settings import EncodingSettings, Limits
 from m4.data.spread import spread_records
-from m4.distributed import ranks
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answering import Answering
 from m4.evaluation.predictor import Predictor
@@ -23,6 +22,7 @@ from m4.evaluation.stock import predictor_for
 from m4.evaluation.tasks import TASKS, Generate, Prediction, Task
 from m4.models.language.context import context_length
 from m4.models.vloom import VLOOMForCausalLM
+from m4.parallel import ranks
 from m4.processing.processor import VLOOMProcessor
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_collate
 from m4.data.pictures import PictureBytes
 from m4.data.settings import EncodingSettings
-from m4.distributed.devices import without_planned_attention
+from m4.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models import calling
 from m4.models.language.context import context_length

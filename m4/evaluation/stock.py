@@ -11,11 +11,12 @@ from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.data.stock import StockEncoder
-from m4.distributed import ranks, zero
-from m4.distributed.devices import without_planned_attention
+from m4.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.evaluation.predictor import Predictor
+from m4.models.loading import shards
 from m4.models.parts import is_stock
+from m4.parallel import ranks
 from m4.processing.stock import StockProcessor
 
 
@@ -33,9 +34,9 @@ class StockPredictor(Predictor):
 
     @without_planned_attention()
     def _generated(self, arguments: dict[str, Any]) -> Tensor:
-        is_synced = zero.has_shards(self.model) and ranks.world_size() > 1
+        is_synced = shards.has_shards(self.model) and ranks.world_size() > 1
         # transformers encodes the images outside the forward pass, where nothing gathers LLaVA's `image_newline`.
-        with zero.gathered(self.model.base_model.parameters(recurse=False)):
+        with shards.gathered(self.model.base_model.parameters(recurse=False)):
             return super()._generated({"synced_gpus": is_synced, "pad_token_id": self.encoder.pad_id} | arguments)
 
     def _losses(self, rows: list[Tokens]) -> list[float]:

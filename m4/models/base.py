@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from m4.compat.transformers import Model, is_initialized
-from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.files import follow_umask
 from m4.hub.models import push_saved
@@ -22,7 +21,7 @@ from m4.models.fusion.own_connector import build_own_connector
 from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.language.building import decouple_tables
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
-from m4.models.loading import arguments, initialization, rehearsal
+from m4.models.loading import arguments, initialization, rehearsal, shards
 from m4.models.loading.generation_config import PublishedGenerationConfig
 from m4.models.loading.own_code import class_for, name_architecture
 from m4.models.loading.pretrained_language import load_language_model, tie_as_stored
@@ -33,6 +32,7 @@ from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
 from m4.models.rereading import generate_by_rereading
 from m4.models.vision.features import end_at_feature_layer
+from m4.parallel import ranks
 
 PathLike = str | os.PathLike[str]
 # The config and hub options of the composition under way: override_vision_model's signature has no place for them.
@@ -103,7 +103,7 @@ class VLOOMPreTrainedModelBase(Model):
             forget_backbones(config)
         foreign = None if saved is None or is_resume else foreign_format(saved)
         # transformers cannot load these, so its device maps and quantisation are not to be had.
-        streamed: Any = foreign or zero.is_deepspeed_zero_init_enabled()
+        streamed: Any = foreign or shards.is_deepspeed_zero_init_enabled()
         # It builds models on the meta device, which a user's constructor may not expect.
         streamed = streamed or (getattr(config, "own_code", None) and not kwargs and not wants_report)
         if new_model or is_resume or streamed:
@@ -164,7 +164,7 @@ class VLOOMPreTrainedModelBase(Model):
         dtype = arguments.parse_dtype(torch_dtype) or torch.float32
         encoder = vision.load_encoder(vision_model_name, vision_model_params, size, dtype, hub)
         end_at_feature_layer(encoder, getattr(config, "vision_config", None))
-        zero.copy_weights(encoder, model.vision_model)
+        shards.copy_weights(encoder, model.vision_model)
 
     @classmethod
     def override_vision_model_wrapper(
@@ -236,8 +236,8 @@ class VLOOMPreTrainedModelBase(Model):
 
     def save_pretrained(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
         """As in transformers, only the first rank writes. When the model is sharded every rank must call this."""
-        if zero.has_shards(self) and kwargs.get("state_dict") is None:
-            kwargs["state_dict"] = zero.whole_on_main(self)
+        if shards.has_shards(self) and kwargs.get("state_dict") is None:
+            kwargs["state_dict"] = shards.whole_on_main(self)
             if not ranks.is_main():
                 return
         if kwargs.get("push_to_hub"):

@@ -10,14 +10,15 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from m4.compat.transformers import CACHE
-from m4.distributed import ranks, zero
-from m4.distributed.devices import without_planned_attention
+from m4.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models.fusion.base import NO_PICTURE
 from m4.models.language.decoupled import check_token_ids
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import MISFITS, probing
+from m4.models.loading import shards
 from m4.models.stock_inputs import drop_implied_masks
+from m4.parallel import ranks
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class PictureGenerationMixin(GenerationMixin):
             raise UsageError("Prompts must be padded on the left to generate. Use padding_side='left'.")
         if pixel_values is not None:
             pixel_values = pixel_values.to(self.device)
-        if zero.has_shards(self) and ranks.world_size() > 1:
+        if shards.has_shards(self) and ranks.world_size() > 1:
             # A rank that is done must go on lending its shards.
             kwargs.setdefault("synced_gpus", True)
         # Given only the new tokens, the pictures of the earlier ones are the cache's.

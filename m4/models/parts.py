@@ -112,3 +112,7 @@ def steady_routers(model: Any) -> None:
         for module in model.modules():
             if hasattr(module, "router_jitter_noise"):
                 module.eval()
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m4.compat.torch import has_onednn, onednn_linear
-from m4.distributed import zero
+from m4.models.loading import shards
 
 # For a smaller weight, the call costs more than it saves.
 SMALLEST = 2**16
@@ -67,7 +67,7 @@ def _in_slices(inputs: Tensor, weight: Tensor, bias: Tensor | None, slices: int)
 
 def _suits(weight: Tensor) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
-    return IS_FASTER and is_plain and weight.numel() >= SMALLEST and not zero.is_sharded(weight)
+    return IS_FASTER and is_plain and weight.numel() >= SMALLEST and not shards.is_sharded(weight)
 
 
 class _Product(torch.autograd.Function):

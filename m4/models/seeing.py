@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from m4.distributed import ranks, zero
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError
 from m4.models.fusion.base import Pictures
 from m4.models.fusion.connector import Connector, place_code
 from m4.models.fusion.own_connector import checked_tokens, connected
 from m4.models.language.traits import probing
+from m4.models.loading import shards
 from m4.models.parts import is_own, trains
 from m4.models.stock_inputs import without_padding_pictures
 from m4.models.views import STILL, Views, by_shape
+from m4.parallel import ranks
 
 
 class PictureEncodingMixin:
@@ -30,8 +31,8 @@ class PictureEncodingMixin:
         """Find out by running it how many tokens a subclass, or a connector that was put in, makes of a picture."""
         if is_own(type(self)) or not (isinstance(self.connector, Connector) or self.config.connector):
             if not isinstance(self.connector, Connector):
-                zero.gather_with_children(self.connector)
-                zero.declare_children(self.connector)
+                shards.gather_with_children(self.connector)
+                shards.declare_children(self.connector)
             with probing(self):
                 features = self.encode_images(self._blank(2, side=2))
             count = checked_tokens(features, 2, self._picture_width, f"model.architecture: {type(self).__name__}")
@@ -96,7 +97,7 @@ class PictureEncodingMixin:
 
         calls = len(set(views.grids)) if len(views) else 0
         wanted = calls or int(self._needs_a_picture())
-        if zero.has_shards(self.vision_model):
+        if shards.has_shards(self.vision_model):
             # Each call gathers the encoder's shards, so all ranks make as many, and agree on that before the first.
             wanted = int(ranks.highest([wanted])[0])
         encoded = by_shape(run, views.each(), views.grids) if len(views) else []
@@ -110,7 +111,7 @@ class PictureEncodingMixin:
 
     def _needs_a_picture(self: Any) -> bool:
         """Ranks must make the same calls and get the same gradients, and a loss must reach something that trains."""
-        if zero.has_shards(self.vision_model):
+        if shards.has_shards(self.vision_model):
             return True
         return self.training and (ranks.world_size() > 1 or not trains(self.language_model))
 

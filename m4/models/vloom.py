@@ -14,7 +14,7 @@ from transformers.utils import can_return_tuple
 
 from m4.compat import trl
 from m4.compat.transformers import CACHE, CausalOutput
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.attention import kernel

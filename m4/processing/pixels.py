@@ -13,7 +13,7 @@ from torchvision.transforms.v2.functional import center_crop, crop, pil_to_tenso
 from transformers import BatchFeature
 
 from m4.compat.torchvision import resize_tensor
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.models.vision.backend import ImageSettings
 from m4.processing import tiles
 from m4.processing.images import ImageInput, load_image

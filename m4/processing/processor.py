@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from m4.distributed import zero
 from m4.errors import UsageError
 from m4.hub.models import push_saved
 from m4.hub.snapshot import resolved_once
@@ -17,6 +16,7 @@ from m4.models.config import FORMAT_VERSION, TEXT_VERSION, VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
 from m4.models.language import tokens
 from m4.models.language.templates import end_of_turn
+from m4.models.loading import shards
 from m4.models.loading.resolve import resolve
 from m4.models.loading.saved import stop_also_at
 from m4.models.loading.sources import PINS, Source, take_hub_options
@@ -73,7 +73,7 @@ class VLOOMProcessor(ProcessorMixin):
         """
         config = model if isinstance(model, VLOOMConfig) else model.config
         # A sharded model has done this when it was loaded, with all ranks present.
-        if hasattr(model, "measure_connector") and not zero.has_shards(model):
+        if hasattr(model, "measure_connector") and not shards.has_shards(model):
             model.measure_connector()
         hub_options = getattr(model, "hub_options", {}) | hub_options
         markup = tokens.markup_tokens(config)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from m4.config.settings import LoraSettings
-from m4.distributed import zero
 from m4.errors import UsageError, some_of
+from m4.models.loading import shards
 from m4.models.loading.initialization import seeded
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import encoder_of, language_model_of, parts_of
@@ -50,7 +50,7 @@ def add_lora(model: Any, settings: LoraSettings, seed: int) -> None:
         config = peft.LoraConfig(
             r=settings.rank, lora_alpha=settings.alpha, target_modules=list(layers), fan_in_fan_out=transposed
         )
-        with zero.sharded_like(model, backbone), seeded(seed, name):
+        with shards.sharded_like(model, backbone), seeded(seed, name):
             peft.inject_adapter_in_model(config, backbone)
     if unmatched := [end for end in settings.modules if not any(path.endswith(end) for path in adapted)]:
         logger.warning("model.lora.modules: %s matches no linear layer, and adapts nothing.", ", ".join(unmatched))
@@ -64,7 +64,7 @@ def _name_fused_experts(backbone: nn.Module, name: str, ends: list[str]) -> None
     fused = {
         path.rpartition(".")[2]
         for path, weight in backbone.named_parameters()
-        if "experts" in path and len(zero.full_shape(weight)) == 3
+        if "experts" in path and len(shards.full_shape(weight)) == 3
     }
     if fused and (not ends or any(re.search(r"gate|up|down|w\d|expert", end) for end in ends)):
         logger.warning(

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from m4.config.file import load_run
-from m4.distributed import ranks, zero
+from m4.models.loading import shards
+from m4.parallel import ranks
 from m4.processing.processor import VLOOMProcessor
 from m4.progress import messages_shown
 from m4.training import run
@@ -62,5 +63,5 @@ def load(
     The model is on a GPU if there is one, and else in fp32. Other keywords are those of `from_pretrained`.
     It is whole, and no other rank takes part, so any one rank of a program may call this.
     """
-    with ranks.alone(), zero.unsharded():
+    with ranks.alone(), shards.unsharded():
         return load_for_inference(os.fspath(source), trust_remote_code=trust_remote_code, **options)

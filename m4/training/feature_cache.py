@@ -18,11 +18,12 @@ from torch import Tensor
 from m4 import ownership
 from m4.config.settings import RunSettings
 from m4.data.pictures import PictureBytes
-from m4.distributed import ranks, zero
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.models import vision
+from m4.models.loading import shards
 from m4.models.views import by_shape
 from m4.models.vloom import VLOOMForCausalLM
+from m4.parallel import ranks
 from m4.processing.pixels import ImageProcessor
 from m4.training.callbacks import Callback
 from m4.training.trainer import Trainer
@@ -36,7 +37,7 @@ def open_cache(model: VLOOMForCausalLM, images: ImageProcessor, run: RunSettings
     settings = run.train
     if settings.feature_cache is None:
         return None
-    if zero.has_shards(model.vision_model) or any(weight.requires_grad for weight in model.vision_model.parameters()):
+    if shards.has_shards(model.vision_model) or any(weight.requires_grad for weight in model.vision_model.parameters()):
         logger.warning("The feature cache is off, because the encoder trains or is sharded.")
         return None
     return FeatureCache(

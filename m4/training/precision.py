@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from m4.distributed import zero
+from m4.models.loading import shards
 
 # Gives those of the named weights that came from files, as they are there.
 Originals = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
@@ -22,7 +22,7 @@ def unrounded(weights: Mapping[str, Tensor], originals: Originals) -> Iterator[t
     """Each of these weights that was rounded to bf16 when it was loaded, as it was before. Every rank calls this."""
     for name, original in originals(weights.keys()):
         if original.is_floating_point() and original.dtype != torch.bfloat16:
-            yield name, _with_original_rows(zero.read(weights[name]).bfloat16(), original)
+            yield name, _with_original_rows(shards.read(weights[name]).bfloat16(), original)
 
 
 def _with_original_rows(loaded: Tensor, original: Tensor) -> Tensor:

@@ -21,9 +21,11 @@ from m4.data.overlap import warn_of_overlap
 from m4.data.preflight import find_usable_record, find_video
 from m4.data.readers import open_sources
 from m4.data.source import source_names
-from m4.distributed import ranks, zero
 from m4.errors import Outage, UsageError
 from m4.hub.upload import Destination
+from m4.models.loading import shards
+from m4.models.parts import trainable
+from m4.parallel import ranks
 from m4.training.callbacks import Callback
 from m4.training.callbacks.best import Best, best_so_far, check_best_is_ours, check_watched_metric
 from m4.training.callbacks.named import users_callbacks
@@ -32,7 +34,6 @@ from m4.training.checkpoints import run_folder
 from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.checkpoints.identity import check_same_run, run_identity
 from m4.training.families import Family
-from m4.training.optimizer import trainable
 from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
 
 logger = logging.getLogger(__name__)
@@ -165,9 +166,9 @@ def _check_outputs(run: RunSettings) -> None:
 
 def _check_room(run: RunSettings, start: Start, family: Family) -> None:
     """Weights that were rounded to bf16 take more than this, so it is a lower bound."""
-    folder, trained = Path(run.train.output_dir), zero.full_size(trainable(family.model).values())
+    folder, trained = Path(run.train.output_dir), shards.full_size(trainable(family.model).values())
     frozen = sum(
-        zero.full_size([each]) * each.element_size() for each in family.model.parameters() if not each.requires_grad
+        shards.full_size([each]) * each.element_size() for each in family.model.parameters() if not each.requires_grad
     )
     checkpoint, model = trained * (4 + start.optimizer.bytes_per_weight), frozen + 4 * trained
     least = model if start.is_over else checkpoint + model

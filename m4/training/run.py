@@ -11,11 +11,16 @@ from typing import Any
 import torch
 
 from m4.config.settings import RunSettings
-from m4.distributed import launch, ranks
-from m4.distributed.devices import exact_convolutions, send, without_planned_attention
+from m4.devices import exact_convolutions, send, without_planned_attention
 from m4.models.attention import kernel
 from m4.models.language.context import context_length
+from m4.models.parts import trainable
 from m4.models.products import faster_products
+from m4.parallel import launch, ranks
+from m4.parallel.ddp import ReplicatedEngine
+from m4.parallel.engine import Engine
+from m4.parallel.zero import ZeroEngine, zero_enabled
+from m4.parallel.zero_config import deepspeed_config
 from m4.training import preflight
 from m4.training.callbacks import Callback, by_name
 from m4.training.callbacks.best import export_if_missing
@@ -34,15 +39,11 @@ from m4.training.checkpoints import run_folder
 from m4.training.checkpoints.checkpoint import Checkpoint, Progress, checkpoint_path, save_frozen
 from m4.training.checkpoints.exporting import export_checkpoint
 from m4.training.downloads import fetched_once
-from m4.training.engines import Engine
-from m4.training.engines.replicated import ReplicatedEngine
-from m4.training.engines.zero import ZeroEngine, zero_enabled
-from m4.training.engines.zero_config import deepspeed_config
 from m4.training.families import Family, FamilyBuilder
 from m4.training.families.choice import build_family
 from m4.training.feed import open_feed, prompt_form
 from m4.training.memory import freed_tensors_given_back, freed_tensors_reused
-from m4.training.optimizer import make_optimizer, trainable
+from m4.training.optimizer import make_optimizer
 from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.precision import dtype_for, unrounded
 from m4.training.process import process_restored

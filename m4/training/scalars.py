@@ -7,8 +7,8 @@ from torch import Tensor
 
 from m4.data.collate import Batch
 from m4.data.tally import mean
-from m4.distributed import ranks
-from m4.training.engines import Losses
+from m4.parallel import ranks
+from m4.parallel.engine import Losses
 
 
 class Scalars:

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from m4 import files
-from m4.distributed import ranks
 from m4.errors import is_passing
+from m4.parallel import ranks
 
 STOP_FILE = "STOP"
 # Why the last launch ended, for job scripts: a launcher's exit status says too little.

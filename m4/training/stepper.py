@@ -15,10 +15,10 @@ from m4.data.lane import Feed, records_done
 from m4.data.loader import Lanes, Loader
 from m4.data.source import source_names
 from m4.data.tally import Tally, mean
-from m4.distributed import ranks
-from m4.distributed.devices import send_ahead
+from m4.devices import send_ahead
+from m4.parallel import ranks
+from m4.parallel.engine import Engine
 from m4.training.checkpoints.checkpoint import Progress
-from m4.training.engines import Engine
 from m4.training.families import Family
 from m4.training.memory import peak_gib
 from m4.training.scalars import Scalars

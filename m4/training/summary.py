@@ -5,10 +5,11 @@ from collections import Counter
 
 from m4.config.train import TrainSettings
 from m4.data.settings import DataSettings
-from m4.distributed import ranks, zero
 from m4.errors import UsageError
 from m4.models import formats
+from m4.models.loading import shards
 from m4.models.parts import PARTS
+from m4.parallel import ranks
 from m4.training.families import Family
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ def announce(family: Family, settings: TrainSettings) -> None:
     sizes: Counter[str] = Counter()
     trained: Counter[str] = Counter()
     for name, parameter in family.model.named_parameters():
-        sizes[family.part_of(name)] += zero.full_size([parameter])
-        trained[family.part_of(name)] += zero.full_size([parameter]) * parameter.requires_grad
+        sizes[family.part_of(name)] += shards.full_size([parameter])
+        trained[family.part_of(name)] += shards.full_size([parameter]) * parameter.requires_grad
     if not trained.total():
         raise UsageError("Every part of the model is frozen, so there is nothing to train.")
     lines = [f"Training {trained.total():,} of {sizes.total():,} parameters on {ranks.world_size()} rank(s)."]

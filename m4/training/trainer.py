@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from m4.data.loader import Loader
-from m4.distributed import ranks
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError, first_line
+from m4.parallel import ranks
 from m4.training.callbacks import Callback, Collective, by_name
 from m4.training.callbacks.named import check_state
 from m4.training.saver import Saver

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from m4.config.file import load_run
-from m4.distributed import launch
+from m4.parallel import launch
 from m4.training.run import train
 
 

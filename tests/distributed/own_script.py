@@ -15,7 +15,8 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from transformers.utils import ContextManagers
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor, smart_tokenizer_and_embedding_resize
-from m4.distributed import launch, ranks, zero
+from m4.models.loading import shards
+from m4.parallel import launch, ranks
 from m4.training import utils
 from tests.runs import REALLY_SHARDED
 from tests.tiny import CONNECTOR, prompt
@@ -42,7 +43,7 @@ def assert_sharded_copy(model, expected):
     for name, weight in model.named_parameters():
         assert weight.numel() == 0 and weight.ds_tensor.numel() == -(-weight.ds_numel // 2), name
         assert weight.requires_grad == expected.get_parameter(name).requires_grad, name
-    whole = {name: zero.read(weight) for name, weight in model.state_dict(keep_vars=True).items()}
+    whole = {name: shards.read(weight) for name, weight in model.state_dict(keep_vars=True).items()}
     assert_close(whole, expected.state_dict(), rtol=0, atol=0)
 
 
@@ -73,7 +74,7 @@ def three_ways_in(language, encoder, how, folder):
         assert utils.is_deepspeed_zero_init_enabled()
         with ContextManagers(utils.deepspeed_zero_init_disabled_context_manager()):
             assert not utils.is_deepspeed_zero_init_enabled()
-            assert not zero.has_shards(torch.nn.Linear(2, 2))
+            assert not shards.has_shards(torch.nn.Linear(2, 2))
         assert utils.is_deepspeed_zero_init_enabled()
     assert not utils.is_deepspeed_zero_init_enabled()
     assert_close(VLOOMForCausalLM.from_pretrained(folder).state_dict(), expected.state_dict(), rtol=0, atol=0)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import m4
-from m4.distributed import zero
 from m4.errors import UsageError
+from m4.models.loading import shards
 from tests.forks import launch
 from tests.stock_models import save_stock
 from tests.tiny import picture, prompt
@@ -39,7 +39,7 @@ def load_in_turn(runs, folder):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     _held = HfDeepSpeedConfig({"train_batch_size": 2, "zero_optimization": {"stage": 3}})
     if os.environ["RANK"] == "1":
-        assert not any(zero.has_shards(m4.load(run)[0]) for run in runs)
+        assert not any(shards.has_shards(m4.load(run)[0]) for run in runs)
         # It checks all the files, not a share.
         damaged = shutil.copytree(runs[0], folder / "damaged")
         for file in (damaged / "frozen").glob("*.safetensors"):

@@ -14,8 +14,8 @@ import pytest
 import torch.distributed as dist
 
 import m4
-from m4.distributed import launch as launching
-from m4.distributed import ranks
+from m4.parallel import launch as launching
+from m4.parallel import ranks
 from tests.forks import command, launch
 from tests.hub.stand_in import Handler, Repo
 from tests.runs import metrics

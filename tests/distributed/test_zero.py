@@ -3,9 +3,9 @@ import json
 import pytest
 
 from m4.config.train import TrainSettings
-from m4.distributed.launch import rank_variables
 from m4.errors import UsageError
-from m4.training.engines.zero_config import deepspeed_config
+from m4.parallel.launch import rank_variables
+from m4.parallel.zero_config import deepspeed_config
 from tests.runs import launcher, run
 
 

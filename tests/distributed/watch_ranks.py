@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from m4.config.file import load_run
-from m4.distributed import launch, ranks
+from m4.parallel import launch, ranks
 from m4.training.callbacks import Callback
 from m4.training.run import train
 

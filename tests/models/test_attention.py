@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
 from m4.compat.transformers import set_attention
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError
 from m4.models.attention import attend, blocks, kernel
 from m4.models.attention.reach import Boundaries, Reach

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import m4
-from m4.distributed import zero
 from m4.errors import UsageError
+from m4.models.loading import shards
 from m4.models.loading.sources import Source
 from m4.models.stock.loading import load_stock
 from tests.forks import launch
@@ -46,7 +46,7 @@ def oracle(folder, auto_class=hf.AutoModelForImageTextToText):
 
 def assert_same(found, expected):
     assert_close(
-        {name: zero.read(each) for name, each in found.state_dict(keep_vars=True).items()},
+        {name: shards.read(each) for name, each in found.state_dict(keep_vars=True).items()},
         dict(expected.state_dict()),
         rtol=0,
         atol=0,
@@ -148,7 +148,7 @@ def check_backbone(folder, encoder):
     expected = oracle(folder, hf.AutoModelForCausalLM)
     ours = model.language_model.state_dict(keep_vars=True)
     for name, weight in expected.state_dict().items():
-        assert torch.equal(zero.read(ours[name])[: len(weight)], weight), name
+        assert torch.equal(shards.read(ours[name])[: len(weight)], weight), name
     assert is_tied(model.language_model) == is_tied(expected) == (folder.name == "old-keys")
     return model
 
@@ -193,11 +193,11 @@ def load_sharded(published, languages, encoder):
     _held = HfDeepSpeedConfig(SHARDED)
     for family in STOCK:
         model = load_stock(Source(str(published / family)), torch.float32)
-        assert all(map(zero.is_sharded, model.parameters())) and is_tied(model) == is_tied(expected[family])
+        assert all(map(shards.is_sharded, model.parameters())) and is_tied(model) == is_tied(expected[family])
         assert_same(model, expected[family])
     for folder in languages:
         model = m4.VLOOMForCausalLM.from_pretrained_models(folder, vision_model_name=encoder, fusion="inline")
-        assert zero.has_shards(model)
+        assert shards.has_shards(model)
         assert_same(model.language_model, bodies[folder])
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from m4.config.file import load_run
 from m4.data.collate import Collator
+from m4.parallel.engine import Losses
 from m4.training.callbacks import Callback
-from m4.training.engines import Losses
 from m4.training.preview import Preview
 from m4.training.run import train
 from tests.runs import column, metrics

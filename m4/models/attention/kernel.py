@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from m4.compat.torch import flash_varlen
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import first_line
 from m4.models.attention.reach import Boundaries, Reach
 

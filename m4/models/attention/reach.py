@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from m4.distributed.devices import send
+from m4.devices import send
 
 
 @dataclass(frozen=True, eq=False)

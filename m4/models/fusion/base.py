@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.models.config import VLOOMConfig
 from m4.models.language.traits import refusing
 

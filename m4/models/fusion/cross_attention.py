@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError
 from m4.models.attention.reach import Boundaries, Reach
 from m4.models.fusion.base import NO_PICTURE, Fusion, Pictures, numbered

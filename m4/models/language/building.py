@@ -19,10 +19,10 @@ from transformers import (
 )
 
 from m4.compat.transformers import keep_soft_caps, tie_also
-from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.language.decoupled import DecoupledEmbedding, decouple
 from m4.models.language.embedding import let_added_tokens_pass
+from m4.models.loading import shards
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def fit_sequence_length(config: PreTrainedConfig, seq_len: int) -> None:
 
 
 def _weight_shapes(config: PreTrainedConfig) -> dict[str, Any]:
-    with zero.unsharded(), torch.device("meta"):
+    with shards.unsharded(), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     return {name: weight.shape for name, weight in model.state_dict().items()}
 

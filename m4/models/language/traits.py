@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from m4.compat.transformers import attention_of, body_of, set_attention, takes_any_attention
-from m4.distributed import zero
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError, first_line
 from m4.models.attention.reach import Boundaries
 from m4.models.language.attention import BY_DOCUMENT, kept_apart, takes_boundaries
 from m4.models.language.embedding import embedded
 from m4.models.language.exact import in_fp32
+from m4.models.loading import shards
 
 # How many of the probe's tokens form its first document.
 _FIRST = 3
@@ -98,7 +98,7 @@ def probing(model: PreTrainedModel) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad(), zero.runnable(model):
+        with torch.no_grad(), shards.runnable(model):
             yield
     finally:
         if stands_in:

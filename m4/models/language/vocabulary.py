@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.config import VLOOMConfig
 from m4.models.language.building import tie_added_rows
 from m4.models.language.decoupled import DecoupledEmbedding
 from m4.models.language.tokens import IMAGE, markup_tokens
+from m4.models.loading import shards
 from m4.models.loading.resolve import round_up
 
 
@@ -34,7 +34,7 @@ def smart_tokenizer_and_embedding_resize(
         raise UsageError(f"resize_token_embeddings_multiple must be a positive integer, not {multiple!r}.")
     config, embedding = model.config, model.get_input_embeddings()
     composed = isinstance(config, VLOOMConfig) and isinstance(embedding, DecoupledEmbedding)
-    rows = zero.full_shape(embedding.weight)[0] + getattr(embedding, "num_additional_embeddings", 0)
+    rows = shards.full_shape(embedding.weight)[0] + getattr(embedding, "num_additional_embeddings", 0)
     in_use = config.num_tokens if composed else getattr(config, "num_unpadded_tokens", rows)
     trained = in_use if num_pretrained_tokens is None else num_pretrained_tokens
     if not 0 < trained <= rows:
@@ -83,17 +83,17 @@ def _grow_decoupled(model: PreTrainedModel, trained: int, rows: int) -> None:
     if rows == split:
         return
     values = [
-        extended(torch.cat([zero.read(part) for part in parts if part is not None]), trained, rows)[split:].clone()
+        extended(torch.cat([shards.read(part) for part in parts if part is not None]), trained, rows)[split:].clone()
         for parts in _decoupled_tables(model)
     ]
-    with zero.sharded_like(model, embedding, *filter(None, [head])):
+    with shards.sharded_like(model, embedding, *filter(None, [head])):
         for module in filter(None, (embedding, head)):
             module.set_additional_rows(rows - split)
         if head is not None and head.weight is embedding.weight:
             head.additional_fc.weight = embedding.additional_embedding.weight
     for (_, added), value in zip(_decoupled_tables(model), values, strict=True):
         assert added is not None
-        zero.write(added, value)
+        shards.write(added, value)
     if hasattr(model, "language_model"):
         tie_added_rows(model.language_model)
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -103,10 +103,10 @@ def _grow_plain(model: PreTrainedModel, trained: int, rows: int) -> None:
     # transformers' own resize leaves the head whole on every ZeRO-3 rank.
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     modules = [module for module in (embedding, head) if module is not None]
-    tables = {old: zero.read(old) for module in modules for old in module.parameters(recurse=False)}
+    tables = {old: shards.read(old) for module in modules for old in module.parameters(recurse=False)}
     if all(len(table) == rows == trained for table in tables.values()):
         return
-    with zero.sharded_like(model, *modules):
+    with shards.sharded_like(model, *modules):
         grown = {
             old: nn.Parameter(extended(table, trained, rows).to(old.device), old.requires_grad)
             for old, table in tables.items()

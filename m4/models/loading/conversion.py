@@ -18,7 +18,7 @@ from m4.compat.transformers import (
     rename_source_key,
     reverted,
 )
-from m4.distributed import zero
+from m4.models.loading import shards
 
 
 @dataclass
@@ -91,6 +91,6 @@ class Conversion:
         """All that a conversion asks of a model. A sharded parameter would not show its shape."""
 
         def get_parameter(name: str) -> Tensor:
-            return torch.empty(zero.full_shape(tensor_of(name)), dtype=tensor_of(name).dtype, device="meta")
+            return torch.empty(shards.full_shape(tensor_of(name)), dtype=tensor_of(name).dtype, device="meta")
 
         return SimpleNamespace(config=self._model.config, get_parameter=get_parameter)

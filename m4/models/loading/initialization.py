@@ -11,7 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from m4.compat.transformers import local_torch_dtype
-from m4.distributed import ranks, zero
+from m4.models.loading import shards
+from m4.parallel import ranks
 
 _CONSTRUCTOR = "_vloom_constructor"
 
@@ -31,7 +32,7 @@ def seeded(seed: int, name: str) -> Iterator[None]:
 @contextmanager
 def plainly(seed: int, name: str) -> Iterator[None]:
     """Modules built inside are whole, seeded, in fp32 and on the CPU."""
-    with zero.unsharded(), torch.device("cpu"), local_torch_dtype(torch.float32), seeded(seed, name):
+    with shards.unsharded(), torch.device("cpu"), local_torch_dtype(torch.float32), seeded(seed, name):
         yield
 
 
@@ -45,7 +46,7 @@ def copy_all(source: nn.Module, target: nn.Module, is_wanted: Callable[[str], bo
     values = dict(chain(source.named_parameters(), source.named_buffers()))
     for name, tensor in chain(target.named_parameters(), target.named_buffers()):
         if is_wanted(name):
-            zero.write(tensor, values[name])
+            shards.write(tensor, values[name])
 
 
 def initialize(model: PreTrainedModel, seed: int, is_wanted: Callable[[str], bool]) -> None:
@@ -78,16 +79,16 @@ def initialize(model: PreTrainedModel, seed: int, is_wanted: Callable[[str], boo
 @contextmanager
 def _on_cpu_in_fp32(kept: list[Any], discarded: list[Any]) -> Iterator[None]:
     """Stand CPU copies in for parameters; afterwards only changes to the `kept` ones count."""
-    with zero.gathered(kept, write=True):
+    with shards.gathered(kept, write=True):
         originals = {parameter: parameter.data for parameter in (*kept, *discarded)}
         for parameter in originals:
-            parameter.data = torch.zeros(zero.full_shape(parameter), dtype=torch.float32, device="cpu")
+            parameter.data = torch.zeros(shards.full_shape(parameter), dtype=torch.float32, device="cpu")
         for parameter in kept:
             parameter.data.copy_(originals[parameter])
         try:
             yield
             for parameter in kept:
-                if ranks.is_main() or not zero.is_sharded(parameter):
+                if ranks.is_main() or not shards.is_sharded(parameter):
                     originals[parameter].copy_(parameter.data)
         finally:
             for parameter, data in originals.items():

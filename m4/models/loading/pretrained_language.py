@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.config import VLOOMConfig
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
 from m4.models.language.vocabulary import extended, mean_row
+from m4.models.loading import shards
 from m4.models.loading.tying import untie_if_stored_apart
 from m4.models.loading.weights import WeightFiles, load_weights, warn_of_unused
 
@@ -34,10 +34,10 @@ def load_language_model(model: PreTrainedModel, files: WeightFiles) -> set[int]:
     def resized(name: str, value: Tensor) -> Tensor:
         if id(weights[name]) not in added_rows:
             return value
-        rows, added = zero.full_shape(weights[name])[0], added_rows[id(weights[name])]
+        rows, added = shards.full_shape(weights[name])[0], added_rows[id(weights[name])]
         trained = min(rows, len(value), getattr(model.config, "num_pretrained_tokens", rows))
-        if added is not None and value.shape[1:] == zero.full_shape(added)[1:]:
-            zero.write(added, mean_row(value[:trained]).expand(zero.full_shape(added)))
+        if added is not None and value.shape[1:] == shards.full_shape(added)[1:]:
+            shards.write(added, mean_row(value[:trained]).expand(shards.full_shape(added)))
             filled.add(id(added))
         return value[:rows] if trained == rows else extended(value, trained, rows)
 

@@ -7,9 +7,9 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from m4.compat.transformers import local_torch_dtype, no_init_weights
-from m4.distributed import zero
 from m4.models import vision
 from m4.models.language.building import language_classes, language_models_built_in
+from m4.models.loading import shards
 
 
 def skeleton(model_class: Any, config: PreTrainedConfig, encoder: nn.Module | None = None) -> Any:
@@ -18,18 +18,18 @@ def skeleton(model_class: Any, config: PreTrainedConfig, encoder: nn.Module | No
     with torch.random.fork_rng(devices=[]):
         if encoder is None:
             encoder = vision.build_encoder(config.vision_config, config.dtype)
-        with local_torch_dtype(config.dtype), no_init_weights(), zero.sharded_if_enabled(encoder):
+        with local_torch_dtype(config.dtype), no_init_weights(), shards.sharded_if_enabled(encoder):
             if getattr(config, "architecture", None):
                 # A user's constructor may touch its layers' weights, so they are sharded only when it is done.
-                with zero.paused() as sharding, language_models_built_in(config.text_config, sharding):
+                with shards.paused() as sharding, language_models_built_in(config.text_config, sharding):
                     model = _constructed(model_class, config, encoder)
-                zero.shard_if_enabled(model)
+                shards.shard_if_enabled(model)
             else:
                 model = _constructed(model_class, config, encoder)
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
-            zero.gather_with_children(module)
-    zero.declare_children(model)
+            shards.gather_with_children(module)
+    shards.declare_children(model)
     model.tie_weights()
     model.apply_freezing()
     return model

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from m4.distributed import zero
+from m4.models.loading import shards
 from m4.models.loading.weights import WeightFiles, converted
 
 
 def meta_model(auto_class: Any, config: PreTrainedConfig) -> Any:
     """Whole, and with no memory for its weights."""
-    with zero.unsharded(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+    with shards.unsharded(), torch.device("meta"), torch.random.fork_rng(devices=[]):
         return auto_class.from_config(deepcopy(config), trust_remote_code=False)
 
 

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from m4.compat.transformers import dot_natural_key, is_ignored_on_load
-from m4.distributed import zero
 from m4.errors import UsageError, some_of
+from m4.models.loading import shards
 from m4.models.loading.conversion import Conversion
 from m4.models.loading.sources import Source
 
@@ -80,7 +80,7 @@ class WeightFiles:
 def _unpickled(path: Path) -> dict[str, Tensor]:
     """Tensors alone, so that no code runs. Files from before torch 1.6 cannot be mapped."""
     try:
-        with zero.unsharded():
+        with shards.unsharded():
             return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
     except (UnpicklingError, RuntimeError, EOFError) as error:
         raise UsageError(
@@ -105,13 +105,13 @@ def load_weights(
     targets = model.state_dict(keep_vars=True)
     filled: set[int] = set()
     for name, value in converted(model, files, targets, within, unused):
-        target, shape = targets[name], zero.full_shape(targets[name])
+        target, shape = targets[name], shards.full_shape(targets[name])
         value = adapt(name, value)
         if value.shape != shape:
             raise UsageError(f"{name} is {tuple(value.shape)} in {files.origin!r}, but {tuple(shape)} by the config.")
         if id(target) not in filled:
-            zero.write(target, value)
-        elif not torch.equal(zero.read(target), value.to(target.dtype)):
+            shards.write(target, value)
+        elif not torch.equal(shards.read(target), value.to(target.dtype)):
             raise UsageError(
                 f"The config ties {name} to another weight, but they differ in {files.origin!r}. "
                 "Set tie_word_embeddings to false in language_model_params."

@@ -7,9 +7,9 @@ from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedConfig
 
 from m4.compat.transformers import keep_lone_image_tokens, keep_soft_caps, local_torch_dtype, no_init_weights
-from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models.idefics.reading import foreign_format
+from m4.models.loading import shards
 from m4.models.loading.generation_config import read_generation_config
 from m4.models.loading.sources import Source, switch_off_dropout
 from m4.models.loading.tying import meta_model, untie_if_stored_apart
@@ -79,7 +79,7 @@ def _skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | Non
     # A class that is imported inside zero.Init loses its decorators when that ends.
     meta_model(AutoModelForImageTextToText, config)
     options = {"attn_implementation": {"text_config": attention}} if attention else {}
-    with torch.random.fork_rng(devices=[]), local_torch_dtype(dtype), no_init_weights(), zero.sharded_if_enabled():
+    with torch.random.fork_rng(devices=[]), local_torch_dtype(dtype), no_init_weights(), shards.sharded_if_enabled():
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     if (
         language_model_of(model) is None
@@ -89,8 +89,8 @@ def _skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | Non
         raise unsupported(source.name, f"the parts of a {config.model_type} model cannot be told apart")
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
-            zero.gather_with_children(module)
-    zero.declare_children(model)
+            shards.gather_with_children(module)
+    shards.declare_children(model)
     keep_soft_caps(language_model_of(model).config)
     keep_lone_image_tokens(model)
     model.tie_weights()

@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig
 
 from m4.compat.torch import BatchNorm
 from m4.compat.transformers import local_torch_dtype, mark_initialized
-from m4.distributed import zero
 from m4.errors import UsageError, first_line
 from m4.hub.snapshot import no_second_download
+from m4.models.loading import shards
 from m4.models.loading.sources import located
 from m4.models.loading.weights import WeightFiles
 from m4.models.settings import parse_params
@@ -52,13 +52,13 @@ def describe_encoder(
     name: str | None, params: Any, image_size: int | None, hub_options: dict[str, Any]
 ) -> tuple[PreTrainedConfig, ImageSettings]:
     backend, request = _find(name, params, image_size, hub_options)
-    with zero.unsharded(), no_second_download():
+    with shards.unsharded(), no_second_download():
         return backend.describe(request)
 
 
 def build_encoder(config: PreTrainedConfig, dtype: torch.dtype) -> nn.Module:
     """A whole encoder with random weights. Constructors of several libraries fail inside `zero.Init`."""
-    with zero.unsharded(), local_torch_dtype(torch.float32):
+    with shards.unsharded(), local_torch_dtype(torch.float32):
         encoder = _backend_of(config).build(config)
         features.end_at_feature_layer(encoder, config)
         if getattr(config, features.NATIVE, False):
@@ -71,7 +71,7 @@ def load_encoder(
 ) -> nn.Module:
     """A whole encoder with its pretrained weights."""
     backend, request = _find(name, params, image_size, hub_options)
-    with zero.unsharded(), local_torch_dtype(torch.float32), no_second_download():
+    with shards.unsharded(), local_torch_dtype(torch.float32), no_second_download():
         return _ready(backend.load(request), dtype)
 
 
@@ -95,7 +95,7 @@ def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tens
 def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:
     """Tokens for one picture, their width, and the side of the grid of patches among them."""
     try:
-        with zero.unsharded(), torch.device("meta"), torch.no_grad():
+        with shards.unsharded(), torch.device("meta"), torch.no_grad():
             encoder = build_encoder(deepcopy(config), torch.float32).eval()
             run = partial(encode, encoder, config, torch.empty(1, 3, image_size, image_size))
             _, tokens, width = run().shape
@@ -112,7 +112,7 @@ def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, i
 def check_any_shape(config: PreTrainedConfig, patch: int, other_tokens: int, name: str) -> None:
     """Refuse an encoder that does not give a token for each patch of a wide and of a tall picture."""
     try:
-        with zero.unsharded(), torch.device("meta"), torch.no_grad():
+        with shards.unsharded(), torch.device("meta"), torch.no_grad():
             encoder = build_encoder(deepcopy(config), torch.float32).eval()
             grids = (1, 3), (5, 2)
             counts = [
@@ -145,7 +145,7 @@ def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
         if isinstance(module, BatchNorm):
             module.to(dtype)
         if isinstance(module, nn.MultiheadAttention):
-            zero.gather_with_children(module)
+            shards.gather_with_children(module)
         # Keeps the composed model's initialisation away.
         mark_initialized(module)
         vars(module)["_in_vloom_encoder"] = True

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
-from m4.distributed import ranks
+from m4.parallel import ranks
 from m4.training.callbacks import Callback
 from m4.training.status import INTERRUPTED, STOP_FILE, STOPPED
 from m4.training.trainer import Trainer

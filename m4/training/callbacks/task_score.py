@@ -6,8 +6,8 @@ import numpy as np
 
 from m4.data.dataset import Dataset
 from m4.data.source import source_names
-from m4.distributed import zero
 from m4.evaluation.evaluate import Evaluation
+from m4.models.loading import shards
 from m4.training.callbacks import Collective
 from m4.training.trainer import Trainer
 
@@ -24,7 +24,7 @@ class TaskScore(Collective):
         evaluation = Evaluation(
             str(settings.validation_task),
             limit=settings.validation_task_samples,
-            dealt=not zero.has_shards(run.model),
+            dealt=not shards.has_shards(run.model),
             limits=run.settings.data,
         )
         self._scorers = [evaluation.scorer(predictor, data) for data in self._datasets]

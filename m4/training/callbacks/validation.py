@@ -19,10 +19,10 @@ from m4.data.packing import Packer, Piece, Row
 from m4.data.source import source_names
 from m4.data.spread import spread_records
 from m4.data.tally import Tally
-from m4.distributed import ranks
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.samples import Sample, with_examples
+from m4.parallel import ranks
 from m4.processing.images import thumbnail
 from m4.training.callbacks import Collective
 from m4.training.callbacks.log import RunLog

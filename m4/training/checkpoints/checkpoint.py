@@ -13,17 +13,18 @@ from torch import Tensor, nn
 
 from m4 import files, ownership
 from m4.data.dataset import DATA_VERSION
-from m4.distributed import ranks, zero
-from m4.distributed.background import Background
 from m4.errors import UsageError
+from m4.models.loading import shards
 from m4.models.loading.weights import WeightFiles
+from m4.models.parts import trainable
 from m4.old_secrets import OldSecrets
+from m4.parallel import ranks
+from m4.parallel.background import Background
+from m4.parallel.engine import Engine
 from m4.training import adapters
 from m4.training.checkpoints import references, tensor_store
 from m4.training.checkpoints.optimizer_state import restore_optimizer, save_optimizer
 from m4.training.checkpoints.tensor_store import Damaged, Store
-from m4.training.engines import Engine
-from m4.training.optimizer import trainable
 from m4.training.precision import Originals, unrounded
 
 logger = logging.getLogger(__name__)
@@ -165,7 +166,7 @@ def save_frozen(
         for name, value in unrounded(fixed, originals) if originals else ():
             if left.pop(name, None) is not None:
                 yield name, value
-        yield from ((name, zero.read(weight)) for name, weight in left.items())
+        yield from ((name, shards.read(weight)) for name, weight in left.items())
 
     with tensor_store.writing(run_folder / "frozen") as writer:
         writer.add_files(describe)
@@ -197,7 +198,7 @@ def save_checkpoint(
         yield from ((name, engine.read(weight)) for name, weight in trainable(model).items())
         for name, tensor in model.state_dict(keep_vars=True).items() if extras.changing else ():
             if name in extras.changing:
-                yield name, ranks.on_main(zero.read(tensor).clone)
+                yield name, ranks.on_main(shards.read(tensor).clone)
 
     with tensor_store.writing(checkpoint_path(run_folder, progress.step), jobs) as writer:
         writer.check = partial(_check_finite, progress.step, trainable(model).keys())

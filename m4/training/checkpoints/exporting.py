@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from m4 import files, ownership
 from m4.code import own_name_of
 from m4.config.file import read_run
-from m4.distributed import ranks
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
 from m4.models.stock.layout import LAYOUT_FILE, as_they_came
+from m4.parallel import ranks
 from m4.training.checkpoints import references
 from m4.training.checkpoints.as_model import CONFIG_FILE
 from m4.training.checkpoints.checkpoint import Checkpoint

@@ -15,11 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from m4 import files, ownership
-from m4.distributed import ranks
-from m4.distributed.background import Background
 from m4.errors import UsageError
 from m4.models.loading.weights import WeightFiles
 from m4.ownership import MANIFEST
+from m4.parallel import ranks
+from m4.parallel.background import Background
 
 T = TypeVar("T")
 FORMAT_VERSION = 2

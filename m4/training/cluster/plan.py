@@ -12,7 +12,7 @@ from m4.models.language.context import context_length
 from m4.models.loss import LOGITS_PER_CHUNK
 from m4.models.parts import parts_of
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.engines.zero_config import buffer_sizes
+from m4.parallel.zero_config import buffer_sizes
 from m4.training.families.start import weightless_model
 from m4.training.optimizer.trial import try_optimizer
 from m4.training.precision import dtype_for

@@ -23,15 +23,14 @@ from m4.models.language.attention import takes_trees
 from m4.models.language.building import decoder_layers
 from m4.models.language.traits import LanguageTraits
 from m4.models.layout import lay_out
-from m4.models.parts import connector_names, language_model_of, parts_of
+from m4.models.parts import connector_names, language_model_of, parts_of, trainable
+from m4.parallel.engine import Losses
 from m4.processing.processor import VLOOMProcessor
 from m4.training.callbacks import Callback
 from m4.training.callbacks.gates import Gates
-from m4.training.engines import Losses
 from m4.training.families.flops import FlopCounter, Flops
 from m4.training.families.start import check_reloading, original_weights
 from m4.training.feature_cache import FeatureCache, open_cache
-from m4.training.optimizer import trainable
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from m4.distributed import zero
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.fusion.connector import Connector
 from m4.models.fusion.perceiver import PerceiverLayer
+from m4.models.loading import shards
 from m4.models.parts import encoder_of, language_model_of, trains
 
 # The types of layer that attend, each with the setting, if any, that limits how far.
@@ -105,7 +105,7 @@ def _keys_and_values(layers: Iterable[Any]) -> float:
 
 def _cost(module: nn.Module, recurse: bool = True, share_of_experts: float = 1) -> float:
     """For one token: forward and backward, and the weight's own gradient if it trains."""
-    shapes = ((zero.full_shape(weight), weight.requires_grad) for weight in module.parameters(recurse))
+    shapes = ((shards.full_shape(weight), weight.requires_grad) for weight in module.parameters(recurse))
     return sum(
         shape.numel() * (6 if trains else 4) * (share_of_experts if len(shape) == 3 else 1)
         for shape, trains in shapes

@@ -18,8 +18,7 @@ from m4.data.document import Document, Picture, Text
 from m4.data.order import Address
 from m4.data.packing import Piece, Row, Segment
 from m4.data.source import SourceSettings
-from m4.distributed import zero
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import UsageError
 from m4.models import calling
 from m4.models.fusion.inline import InlineFusion
@@ -27,9 +26,10 @@ from m4.models.language.attention import kept_apart
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import lay_out
+from m4.models.loading import shards
 from m4.models.parts import connector_names, language_model_of
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.engines import Losses
+from m4.parallel.engine import Losses
 from m4.training.families.composed import Composed
 from m4.training.feature_cache import FeatureCache
 
@@ -82,7 +82,7 @@ class Own(Composed):
         name = type(self.model).__name__
         self._check_inputs(name)
         packs, joins_rows = super()._packing()
-        if torch.cuda.is_available() and not zero.has_shards(self.model):
+        if torch.cuda.is_available() and not shards.has_shards(self.model):
             self.model.cuda()
         in_bf16 = self.model.config.dtype == torch.bfloat16
         autocast = torch.autocast(self.model.device.type, torch.bfloat16, in_bf16 and not self.run.train.zero_stage)
@@ -142,13 +142,13 @@ def _with_other_text(segment: Segment) -> np.ndarray:
 def _nothing_switched_off(model: nn.Module) -> Iterator[None]:
     """Gates and layers that start at zero would hide a leak until they have learned."""
     names, chance = connector_names(model), torch.Generator().manual_seed(0)
-    zeros = [weight for name, weight in model.named_parameters() if name in names and not zero.read(weight).any()]
+    zeros = [weight for name, weight in model.named_parameters() if name in names and not shards.read(weight).any()]
     for weight in zeros:
-        zero.write(
-            weight, torch.randn(shape := zero.full_shape(weight), generator=chance) * (0.1 if len(shape) > 1 else 0.5)
+        shards.write(
+            weight, torch.randn(shape := shards.full_shape(weight), generator=chance) * (0.1 if len(shape) > 1 else 0.5)
         )
     try:
         yield
     finally:
         for weight in zeros:
-            zero.write(weight, torch.zeros(zero.full_shape(weight)))
+            shards.write(weight, torch.zeros(shards.full_shape(weight)))

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from m4.code import blamed
 from m4.config.settings import RunSettings
-from m4.distributed import zero
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.config import CODE_KEYS, TEXT_VERSION
 from m4.models.language.building import build_language_model
 from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
+from m4.models.loading import shards
 from m4.models.loading.arguments import saved_config
 from m4.models.loading.sources import Source, located
 from m4.models.loading.weights import WeightFiles, converted, load_weights
@@ -103,7 +103,7 @@ def resumed_model(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint) 
 
 def check_reloading(model: Any, folder: Path) -> None:
     """What `folder` describes must have this model's weights. A user's classes are not built again."""
-    with blamed("model", "a saved copy could not be loaded again"), zero.unsharded():
+    with blamed("model", "a saved copy could not be loaded again"), shards.unsharded():
         VLOOMProcessor.from_pretrained(folder)
         config = saved_config(type(model.config), Source(str(folder)))
         if model.config.own_code:
@@ -112,7 +112,7 @@ def check_reloading(model: Any, folder: Path) -> None:
             again = build_language_model(config.text_config, config.num_pretrained_tokens).state_dict()
     ours = {plain_name(name): weight for name, weight in model.language_model.state_dict(keep_vars=True).items()}
     if changed := [
-        name for name, weight in again.items() if name not in ours or zero.full_shape(ours[name]) != weight.shape
+        name for name, weight in again.items() if name not in ours or shards.full_shape(ours[name]) != weight.shape
     ]:
         raise UsageError(
             f"{config.text_config.model_type} models cannot be composed: their saved config gives other weights, such "

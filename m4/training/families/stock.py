@@ -22,13 +22,13 @@ from m4.data.packing import Row, Segment
 from m4.data.source import SourceSettings
 from m4.data.stock import StockCollator, StockEncoder
 from m4.data.tally import Tally
-from m4.distributed import ranks, zero
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.evaluation.stock import StockPredictor
 from m4.models.language.attention import BY_DOCUMENT
 from m4.models.language.building import decoder_layers
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import LEAK, MISFITS, logit_transform_of, probing, refusing
+from m4.models.loading import shards
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import converted
 from m4.models.loss import Targets, language_loss
@@ -36,12 +36,13 @@ from m4.models.parts import language_model_of, parts_of, trains
 from m4.models.stock.layout import write_layout
 from m4.models.stock.loading import SUPPORTED, unsupported
 from m4.models.stock.packing import packed
+from m4.parallel import ranks
+from m4.parallel.engine import Losses
 from m4.processing.spans import Span
 from m4.processing.stock import StockProcessor, load_stock_processor, stop_at_ends
 from m4.training.adapters import add_lora, plain_name
 from m4.training.callbacks import Callback
 from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.engines import Losses
 from m4.training.families.flops import Flops, StockFlops
 from m4.training.families.stock_start import frozen_model, stock_weights
 
@@ -62,7 +63,7 @@ class Stock:
         if run.model.lora:
             add_lora(self.model, run.model.lora, run.train.seed)
         self._language, self._parts = language_model_of(self.model), parts_of(self.model)
-        self._is_sharded = zero.has_shards(self.model) and ranks.world_size() > 1
+        self._is_sharded = shards.has_shards(self.model) and ranks.world_size() > 1
         self._packs = self._loops_over_pictures = False
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else self.model.device
         with refusing(self.model, "cannot be trained", f" {SUPPORTED}"):
@@ -105,7 +106,7 @@ class Stock:
                 ),
             )
             inputs["loss_weights"][: len(own), : own.shape[1]] = own
-        rows, size = inputs.pop("rows"), zero.full_shape(self.model.get_output_embeddings().weight)[0]
+        rows, size = inputs.pop("rows"), shards.full_shape(self.model.get_output_embeddings().weight)[0]
         targets = Targets(
             inputs.pop("labels"),
             rows.learned,

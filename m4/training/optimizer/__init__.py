@@ -11,14 +11,11 @@ from torch.optim import Optimizer
 
 from m4.code import Code
 from m4.config.train import TrainSettings
-from m4.distributed import zero
 from m4.errors import extra
+from m4.models.loading import shards
+from m4.models.parts import trainable
+from m4.parallel.optimizer_state import note_start
 from m4.training.optimizer.muon import MuonAndAdamW
-from m4.training.optimizer.state import note_start
-
-
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def make_optimizer(model: nn.Module, part_of: Callable[[str], str], settings: TrainSettings) -> Optimizer:
@@ -26,7 +23,7 @@ def make_optimizer(model: nn.Module, part_of: Callable[[str], str], settings: Tr
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     groups = defaultdict(list)
     for name, parameter in trainable(model).items():
-        part, dimensions = part_of(name), len(zero.full_shape(parameter))
+        part, dimensions = part_of(name), len(shards.full_shape(parameter))
         is_table = id(parameter) in tables or part in ("added_tokens", "lm_head") or dimensions > 2
         groups[part, "vector" if dimensions < 2 else "table" if is_table else "matrix"].append(parameter)
     return optimizer_of(groups, settings)
@@ -51,11 +48,6 @@ def optimizer_of(groups: dict[tuple[str, str], list[nn.Parameter]], settings: Tr
     optimizer = kind(described, **options)
     note_start(optimizer)
     return optimizer
-
-
-def set_rates(optimizer: Optimizer, factor: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor
 
 
 def _class_and_options(settings: TrainSettings) -> tuple[Any, dict[str, Any]]:

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from m4.code import blamed, own_name_of
 from m4.config.train import TrainSettings
 from m4.errors import UsageError
+from m4.parallel.optimizer_state import placed, set_shared_state, shared_state
 from m4.training.optimizer import optimizer_of
-from m4.training.optimizer.state import placed, set_shared_state, shared_state
 
 KEY = "train.optimizer"
 # Large enough for optimisers that treat small tensors apart, or work in blocks.

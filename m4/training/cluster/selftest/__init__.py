@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from m4.distributed import launch, ranks
-from m4.distributed.devices import exact_convolutions
+from m4.devices import exact_convolutions
 from m4.errors import first_line
 from m4.models.fusion import FUSIONS
+from m4.parallel import launch, ranks
 from m4.training.cluster.selftest import models, network, runs, speed
 from m4.training.cluster.selftest.site import Figures, Site, Skipped, Wrong
 

@@ -5,7 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from m4.distributed import ranks
+from m4.parallel import ranks
 from m4.training.cluster.selftest.site import Figures, Site, Skipped, Wrong
 
 TIMED_BYTES = {"cpu": 2**24, "cuda": 2**28}

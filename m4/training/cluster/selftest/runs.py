@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from m4.config.settings import RunSettings
-from m4.distributed import ranks
+from m4.parallel import ranks
 from m4.training.callbacks import Callback
 from m4.training.cluster.selftest.reference import Reference
 from m4.training.cluster.selftest.site import Figures, Site, Wrong, need_package, within

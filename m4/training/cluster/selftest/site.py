@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from m4.config.settings import RunSettings
-from m4.distributed import ranks
+from m4.parallel import ranks
 from m4.training.precision import dtype_for
 
 Figures = dict[str, Any]

@@ -11,8 +11,8 @@ from transformers.integrations import deepspeed as hf_deepspeed
 from m4.compat.deepspeed import exact_ranges, is_whole_now, open_init, shard
 from m4.compat.torch import parameters_held_in
 from m4.compat.transformers import zero3_hidden
-from m4.distributed import ranks
 from m4.errors import UsageError
+from m4.parallel import ranks
 
 _READS_CHILDREN = "_vloom_reads_children"
 

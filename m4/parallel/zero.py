@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from m4.compat.deepspeed import flat_pieces, link_optimizer_state, skip_shared_memory_op, time_groups_out
-from m4.distributed import ranks, zero
-from m4.distributed.devices import send
+from m4.devices import send
 from m4.errors import extra
-from m4.training.engines import Losses, LossOf, guarded
-from m4.training.engines.zero_config import buffer_sizes
-from m4.training.optimizer import set_rates, trainable
-from m4.training.optimizer.state import placed
+from m4.models.loading import shards
+from m4.models.parts import trainable
+from m4.parallel import ranks
+from m4.parallel.engine import Losses, LossOf, guarded, set_rates
+from m4.parallel.optimizer_state import placed
+from m4.parallel.zero_config import buffer_sizes
 
 
 @contextmanager
@@ -54,12 +55,12 @@ class ZeroEngine:
             weight: index for index, group in enumerate(optimizer.param_groups) for weight in group["params"]
         }
         self.accumulation = config["gradient_accumulation_steps"]
-        sizes = buffer_sizes(zero.full_size(model.parameters()), zero.full_size(trainable(model).values()))
+        sizes = buffer_sizes(shards.full_size(model.parameters()), shards.full_size(trainable(model).values()))
         config = deepcopy(config)
         config["zero_optimization"] = sizes | config["zero_optimization"]
         if self.stage == 3:
             # Again, for weights that have been added or sharded since the model was built.
-            zero.declare_children(model)
+            shards.declare_children(model)
         self.engine, self.sharder, _, _ = deepspeed.initialize(
             model=model, optimizer=optimizer, config=config, dist_init_required=False
         )

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from m4.compat.deepspeed import forget_process_group
-from m4.distributed import ranks
 from m4.errors import UsageError, first_line
+from m4.parallel import ranks
 
 # Whether a group of several ranks was started here.
 _is_ours = False

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from threading import Thread
 
-from m4.distributed import ranks
+from m4.parallel import ranks
 
 
 class Background:

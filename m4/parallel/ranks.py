@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from m4.distributed.channel import Channel
 from m4.errors import UsageError, first_line
+from m4.parallel.channel import Channel
 
 T = TypeVar("T")
 # Those of the main thread and of the background. Without them torch's default group is used, as in a user's script.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from m4.distributed.traffic import Traffic
+from m4.parallel.traffic import Traffic
 
 REPORTS_IN_A_TIMEOUT = 10
 

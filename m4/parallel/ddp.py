@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from m4.compat.torch import BatchNorm, step_unless
-from m4.distributed import ranks
-from m4.distributed.devices import map_leaves
+from m4.devices import map_leaves
 from m4.errors import UsageError
-from m4.training.engines import Losses, LossOf, guarded
-from m4.training.optimizer import set_rates, trainable
-from m4.training.optimizer.state import placed
+from m4.models.parts import trainable
+from m4.parallel import ranks
+from m4.parallel.engine import Losses, LossOf, guarded, set_rates
+from m4.parallel.optimizer_state import placed
 
 
 class ReplicatedEngine:

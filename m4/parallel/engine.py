@@ -59,3 +59,8 @@ class Engine(Protocol):
 def guarded(loss: Tensor) -> Tensor:
     """The same loss, except that an infinite one gets NaN gradients, which no engine applies."""
     return loss * (1 + 0 * loss.detach())
+
+
+def set_rates(optimizer: Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * factor

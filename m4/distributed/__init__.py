@@ -1,1 +1,0 @@
-"""Ranks, ZeRO-3 sharding and launchers' environments."""

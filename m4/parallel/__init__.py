@@ -1,0 +1,1 @@
+"""Ranks, their launchers, and the engines that wrap a finished model."""
