@@ -11,8 +11,8 @@ from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.data.encoding import DocumentEncoder
 from m4.data.readers.shapes import COLOURS, SHAPES, Shapes
 from m4.data.settings import EncodingSettings
-from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
+from m4.inference.predictor import Predictor
 from m4.training.memory import freed_tensors_given_back
 
 NEW_TOKENS = 16

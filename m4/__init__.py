@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from m4.data.padding import padded_collate as padded_collate
     from m4.data.text_completion import text_completion_dataset as text_completion_dataset
+    from m4.inference.loading import load as load
     from m4.models.base import VLOOMPreTrainedModelBase as VLOOMPreTrainedModelBase
     from m4.models.config import VLOOMConfig as VLOOMConfig
     from m4.models.language.decoupled import DecoupledEmbedding as DecoupledEmbedding
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     )
     from m4.models.vloom import VLOOMForCausalLM as VLOOMForCausalLM
     from m4.processing.processor import VLOOMProcessor as VLOOMProcessor
-    from m4.training.api import load as load
     from m4.training.api import train as train
     from m4.training.callbacks import Callback as Callback
 
@@ -28,7 +28,7 @@ _HOMES = {
     "VLOOMForCausalLM": "m4.models.vloom",
     "VLOOMPreTrainedModelBase": "m4.models.base",
     "VLOOMProcessor": "m4.processing.processor",
-    "load": "m4.training.api",
+    "load": "m4.inference.loading",
     "padded_collate": "m4.data.padding",
     "smart_tokenizer_and_embedding_resize": "m4.models.language.vocabulary",
     "text_completion_dataset": "m4.data.text_completion",

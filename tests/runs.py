@@ -15,7 +15,7 @@ import psutil
 import yaml
 
 from m4.cli.app import main
-from m4.training.logs import read_lines
+from m4.training.folder.logs import read_lines
 from tests.tiny import CONNECTOR, picture
 
 ROOT = Path(__file__).parent.parent

@@ -22,8 +22,8 @@ def chat(
 
     from m4.data.settings import EncodingSettings
     from m4.evaluation.stock import predictor_for
+    from m4.inference.loading import load_for_inference
     from m4.pages.chat import chat_page
-    from m4.training.checkpoints.as_model import load_for_inference
 
     loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
     predictor = predictor_for(loaded, processor, EncodingSettings(fast_jpeg=False))

@@ -40,8 +40,8 @@ def evaluate(
     from m4.config.file import load_source
     from m4.data.readers import open_dataset
     from m4.evaluation.evaluate import Evaluation
+    from m4.inference.loading import load_for_inference
     from m4.parallel import launch, ranks
-    from m4.training.checkpoints.as_model import load_for_inference
 
     source, limits = load_source(data, settings or [])
     dataset = open_dataset(source, limits, "validation")

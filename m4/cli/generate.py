@@ -45,7 +45,7 @@ def generate(
     from m4.data.settings import EncodingSettings
     from m4.evaluation.answers import Asking, write_answers
     from m4.evaluation.stock import predictor_for
-    from m4.training.checkpoints.as_model import load_for_inference
+    from m4.inference.loading import load_for_inference
 
     def asking(loaded: Any) -> Asking:
         as_chat = getattr(loaded.config, "prompt_form", None) == "chat" if chat is None else chat

@@ -18,7 +18,7 @@ def push(
 ) -> None:
     """Send a model, or a run that can be resumed, to the hub."""
     from m4.hub.upload import Destination
-    from m4.training.checkpoints import sharing
+    from m4.training.folder import sharing
 
     print(sharing.push(source, Destination(repo, private=not public), tag))
 
@@ -30,7 +30,7 @@ def pull(
     trust_remote_code: Trust = False,
 ) -> None:
     """Fetch a model or a run from the hub."""
-    from m4.training.checkpoints import sharing
+    from m4.training.folder import sharing
 
     sharing.pull(repo, out, revision, trust_remote_code)
     print(out)

@@ -6,8 +6,8 @@ from typing import Any
 from m4.data.cutting import Tokens
 from m4.data.document import Document
 from m4.data.encoding import DocumentEncoder
-from m4.evaluation.predictor import Continuation, Predictor
 from m4.evaluation.samples import Sample
+from m4.inference.predictor import Continuation, Predictor
 from m4.processing.answers import THINKING
 
 # By default an answer may have this many tokens more than twice the longest right one.

@@ -15,8 +15,8 @@ from m4.data.document import Document, Part, Picture, Text, Turn, Video
 from m4.data.order import Address
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answer_file import AnswerFile
-from m4.evaluation.predictor import Continuation, Predictor
 from m4.evaluation.reading import all_records
+from m4.inference.predictor import Continuation, Predictor
 from m4.models.language.tokens import IMAGE
 from m4.processing.prompts import VIDEO
 from m4.progress import progress_bar

@@ -12,7 +12,7 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.readers.table import PICTURE_SUFFIXES
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.models.calling import call
 from m4.models.language.tokens import IMAGE
 from m4.models.loss import IGNORE_INDEX

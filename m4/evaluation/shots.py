@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from m4.errors import UsageError
-from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, same_pictures
+from m4.inference.predictor import Predictor
 
 
 class Shots:

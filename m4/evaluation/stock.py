@@ -13,7 +13,7 @@ from m4.data.settings import EncodingSettings
 from m4.data.stock import StockEncoder
 from m4.devices import without_planned_attention
 from m4.errors import UsageError
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.models.loading import shards
 from m4.models.parts import is_stock
 from m4.parallel import ranks

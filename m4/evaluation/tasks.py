@@ -11,10 +11,10 @@ from m4.errors import UsageError
 from m4.evaluation import scores
 from m4.evaluation.answering import Answering, without_reasoning
 from m4.evaluation.choices import choice_named
-from m4.evaluation.predictor import Predictor
 from m4.evaluation.samples import Sample, with_examples
 from m4.evaluation.scores import Metric
 from m4.evaluation.vqa import vqa_accuracy
+from m4.inference.predictor import Predictor
 
 # A sample, after the examples that its prompt begins with.
 Query = tuple[list[Sample], Sample]

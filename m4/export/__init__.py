@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from m4 import files, ownership
+from m4.checkpoints.finding import description_of, find_checkpoint
 from m4.errors import UsageError
 from m4.export import idefics, idefics3, lfm2_vl, llava
 from m4.export.adapter import write_adapter
 from m4.export.check import StockFormat, check_same_answers
 from m4.export.gguf import write_gguf
+from m4.families.composed.loading import load_model, model_from_checkpoint
 from m4.hub.models import TRAINING_FILE, read_training
 from m4.models.config import VLOOMConfig
 from m4.models.formats import check_fit
@@ -23,8 +25,7 @@ from m4.models.loading.sources import Source
 from m4.models.stock.loading import holds_a_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training.checkpoints.as_model import description_of, find_checkpoint, load_model, model_from_checkpoint
-from m4.training.checkpoints.exporting import export_checkpoint, write_summary
+from m4.training.folder.final_model import export_checkpoint, write_summary
 
 logger = logging.getLogger(__name__)
 

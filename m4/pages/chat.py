@@ -13,7 +13,7 @@ from transformers import TextIteratorStreamer
 
 from m4.data.document import Document, Part, Picture, Text, Turn, Video
 from m4.errors import UsageError, extra, first_line
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.processing.video import VIDEO_SUFFIXES
 
 # Images in a chat get this button whatever the chat is told, and it works only on Spaces.

@@ -13,7 +13,7 @@ import numpy as np
 from m4 import files, safe_yaml
 from m4.errors import UsageError, extra
 from m4.pages.html import render
-from m4.training.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE, read_lines
+from m4.training.folder.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE, read_lines
 from m4.urls import public_values
 
 Line = dict[str, Any]

@@ -2,22 +2,18 @@
 
 import logging
 import re
-from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from m4.config.settings import LoraSettings
 from m4.errors import UsageError, some_of
 from m4.models.loading import shards
 from m4.models.loading.initialization import seeded
-from m4.models.loading.weights import WeightFiles
 from m4.models.parts import encoder_of, language_model_of, parts_of
 
 logger = logging.getLogger(__name__)
-
-_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 def add_lora(model: Any, settings: LoraSettings, seed: int) -> None:
@@ -70,28 +66,3 @@ def _name_fused_experts(backbone: nn.Module, name: str, ends: list[str]) -> None
         logger.warning(
             "model.lora does not adapt the experts of the %s model (%s), which are fused.", name, some_of(fused)
         )
-
-
-def plain_name(name: str) -> str:
-    """What a weight was called before peft wrapped its layer."""
-    return name.replace(".base_layer.", ".")
-
-
-def merge_recipe(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """For each adapted layer, what `merged` needs to know."""
-    adapted = ((name, layer) for name, layer in model.named_modules() if hasattr(layer, "lora_A"))
-    return {name: {"scale": layer.scaling["default"], "transposed": layer.fan_in_fan_out} for name, layer in adapted}
-
-
-def merged(files: WeightFiles, recipe: dict[str, dict[str, Any]]) -> WeightFiles:
-    """The same weights with the adapters added in, in fp32, as each is read."""
-
-    def read(name: str) -> Tensor:
-        layer = name.removesuffix(".weight")
-        if layer not in recipe:
-            return files.read(name)
-        change = recipe[layer]["scale"] * files.read(layer + _UP) @ files.read(layer + _DOWN)
-        return files.read(name).float() + (change.T if recipe[layer]["transposed"] else change)
-
-    kept = {name: path for name, path in files.file_of.items() if not name.endswith((_DOWN, _UP))}
-    return replace(files, file_of=kept, reader=read)

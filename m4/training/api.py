@@ -8,16 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from m4.config.file import load_run
-from m4.models.loading import shards
-from m4.parallel import ranks
-from m4.processing.processor import VLOOMProcessor
 from m4.progress import messages_shown
 from m4.training import run
 from m4.training.callbacks import Callback
 from m4.training.callbacks.best import BEST
-from m4.training.checkpoints.as_model import load_for_inference
-from m4.training.logs import METRICS_FILE, read_lines
-from m4.training.status import FINISHED
+from m4.training.folder.logs import METRICS_FILE, read_lines
+from m4.training.folder.status import FINISHED
 
 
 @dataclass(frozen=True)
@@ -53,15 +49,3 @@ def train(
     final = folder / "final" if status == FINISHED else None
     best = folder / BEST if settings.train.keep_best and (folder / BEST).exists() else None
     return Result(status, folder, final, best, read_lines(folder / METRICS_FILE))
-
-
-def load(
-    source: str | os.PathLike[str], *, trust_remote_code: bool = False, **options: Any
-) -> tuple[Any, VLOOMProcessor]:
-    """The model and its processor, from a saved model, a checkpoint, a run's folder, or a hub id of any of them.
-
-    The model is on a GPU if there is one, and else in fp32. Other keywords are those of `from_pretrained`.
-    It is whole, and no other rank takes part, so any one rank of a program may call this.
-    """
-    with ranks.alone(), shards.unsharded():
-        return load_for_inference(os.fspath(source), trust_remote_code=trust_remote_code, **options)

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from m4.checkpoints.finding import fetched_if_a_run
 from m4.config.settings import RunModelSettings, RunSettings
 from m4.hub.snapshot import Snapshots, resolved_once
 from m4.models import vision
@@ -12,7 +13,6 @@ from m4.models.language.tokens import load_tokenizer, tokenizer_source
 from m4.models.loading.sources import Source, located
 from m4.models.loading.weights import WeightFiles
 from m4.parallel import ranks
-from m4.training.checkpoints.as_model import fetched_if_a_run
 
 
 @contextmanager

@@ -3,13 +3,13 @@
 import logging
 from itertools import islice
 
+from m4.checkpoints.checkpoint import Progress
 from m4.config.settings import RunSettings
 from m4.data.augmentation import Augmentation
 from m4.data.dataset import Dataset
 from m4.data.document import Document
 from m4.data.epochs import Epochs, count_records
 from m4.data.lane import Feed
-from m4.training.checkpoints.checkpoint import Progress
 
 logger = logging.getLogger(__name__)
 

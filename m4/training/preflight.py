@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from m4 import files
+from m4.checkpoints.checkpoint import Checkpoint
 from m4.code import files_of
 from m4.config.settings import RunSettings
 from m4.config.unused import unused_settings
@@ -30,10 +31,9 @@ from m4.training.callbacks import Callback
 from m4.training.callbacks.best import Best, best_so_far, check_best_is_ours, check_watched_metric
 from m4.training.callbacks.named import users_callbacks
 from m4.training.callbacks.trackers import check_trackers
-from m4.training.checkpoints import run_folder
-from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.checkpoints.identity import check_same_run, run_identity
 from m4.training.families import Family
+from m4.training.folder import run_folder
+from m4.training.folder.identity import check_same_run, run_identity
 from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
 
 logger = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from m4.checkpoints.adapters import plain_name
+from m4.checkpoints.references import References, find_references
 from m4.config.settings import RunModelSettings
 from m4.errors import UsageError, extra
 from m4.models.loading.sources import located
 from m4.ownership import MANIFEST
-from m4.training.adapters import plain_name
-from m4.training.checkpoints.references import References, find_references
 
 logger = logging.getLogger(__name__)
 

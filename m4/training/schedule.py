@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from m4.checkpoints.checkpoint import Progress
 from m4.config.train import TrainSettings
 from m4.data.epochs import Epochs
-from m4.training.checkpoints.checkpoint import Progress
 
 
 @dataclass(frozen=True)

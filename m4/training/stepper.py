@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from m4.checkpoints.checkpoint import Progress
 from m4.config.settings import RunSettings
 from m4.data.collate import Batch
 from m4.data.lane import Feed, records_done
@@ -18,7 +19,6 @@ from m4.data.tally import Tally, mean
 from m4.devices import send_ahead
 from m4.parallel import ranks
 from m4.parallel.engine import Engine
-from m4.training.checkpoints.checkpoint import Progress
 from m4.training.families import Family
 from m4.training.memory import peak_gib
 from m4.training.scalars import Scalars

@@ -13,7 +13,7 @@ from m4.data import cutting
 from m4.data.document import BadRecord, Document, Picture, Text, Turn
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.models.language import tokens
 from m4.processing.chat import multimodal_template
 from tests.tiny import make_tokenizer, picture

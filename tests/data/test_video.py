@@ -15,7 +15,7 @@ from m4.data.readers import open_dataset
 from m4.data.settings import EncodingSettings
 from m4.data.source import SourceSettings
 from m4.errors import UsageError
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.models.vision.backend import ImageSettings
 from m4.pages.chat import Exchange, conversation
 from m4.processing.video import read_frames, sample_clip

@@ -6,8 +6,8 @@ import pytest
 
 from m4.data.document import Document, Picture, Text, Video
 from m4.evaluation.answers import Asking
-from m4.evaluation.predictor import Predictor
-from m4.training.logs import read_lines
+from m4.inference.predictor import Predictor
+from m4.training.folder.logs import read_lines
 from tests.runs import column, vloom, write_jsonl
 from tests.tiny import picture
 

@@ -9,10 +9,10 @@ from PIL import Image
 from m4.data.document import Document, Picture, Text
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
-from m4.evaluation import predictor as predictor_module
-from m4.evaluation.predictor import Predictor
+from m4.inference import predictor as predictor_module
+from m4.inference.predictor import Predictor
 from m4.pages.chat import Exchange, bubbles, chat_page, conversation, stream
-from m4.training.logs import read_lines
+from m4.training.folder.logs import read_lines
 from tests.runs import column, launcher, metrics, run, train, vloom, write_config, write_jsonl
 from tests.tiny import FUSIONS, picture
 

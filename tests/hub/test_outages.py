@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from m4 import VLOOMForCausalLM
+from m4.checkpoints import tensor_store
 from m4.errors import Outage
 from m4.hub import upload
 from m4.hub.upload import Destination
-from m4.training.checkpoints import tensor_store
 from tests.forks import command, launch
 from tests.hub.stand_in import Refusal, Repo
 from tests.runs import column, metrics, train, vloom

@@ -12,7 +12,7 @@ from m4.data.readers import open_dataset
 from m4.data.source import SourceSettings
 from m4.hub import client
 from m4.training.callbacks.pusher import BackgroundPusher
-from m4.training.status import FINISHED
+from m4.training.folder.status import FINISHED
 from m4.waiting import asked_wait
 from tests.data.server import served
 from tests.hub.stand_in import Refusal

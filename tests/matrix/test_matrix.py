@@ -11,7 +11,7 @@ import torch
 import m4
 from m4.config.file import load_run
 from m4.data.document import Text
-from m4.training.logs import read_lines
+from m4.training.folder.logs import read_lines
 from tests.forks import command, launch
 from tests.matrix.draws import REFUSALS, Draw, all_pairs, covering
 from tests.matrix.oracle import Oracle, Plain, documents_in, starting_model

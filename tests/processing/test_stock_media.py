@@ -12,11 +12,11 @@ from m4.data.settings import EncodingSettings
 from m4.data.stock import StockEncoder
 from m4.errors import UsageError
 from m4.evaluation.stock import StockPredictor
+from m4.inference.loading import load_for_inference
 from m4.models.loading.sources import Source
 from m4.models.settings import ModelSettings
 from m4.processing import stock_media
 from m4.processing.stock import StockProcessor
-from m4.training.checkpoints.as_model import load_for_inference
 from tests.stock_models import STOCK, WITH_VIDEO, save_stock
 from tests.tiny import picture
 

@@ -11,7 +11,7 @@ from m4.config.file import read_run
 from m4.data.document import Document, Picture, Text
 from m4.data.readers import open_sources
 from m4.errors import UsageError
-from m4.training.checkpoints.identity import check_same_run, run_identity
+from m4.training.folder.identity import check_same_run, run_identity
 from tests.data.server import served
 from tests.runs import train, vloom, write_jsonl, write_pairs
 from tests.tiny import picture

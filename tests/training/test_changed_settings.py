@@ -7,7 +7,7 @@ import pytest
 
 import m4
 from m4 import files
-from m4.training.checkpoints.exporting import exported_step
+from m4.training.folder.final_model import exported_step
 from tests.runs import column, contents, train, write_config, write_jsonl, write_pairs
 
 # The first validation is the best of all, so only a new search finds another.

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from m4.training.logs import read_lines
+from m4.training.folder.logs import read_lines
 from tests.distributed.test_engines import cut_back
 from tests.runs import column, train, vloom, write_jsonl, write_pairs
 

@@ -15,12 +15,13 @@ import torch
 from safetensors import SafetensorError
 
 import m4
+from m4.checkpoints import tensor_store
 from m4.config.file import load_run
 from m4.errors import UsageError
 from m4.processing import images
 from m4.training.callbacks.health import Window
-from m4.training.checkpoints import exporting, tensor_store
 from m4.training.families.composed import Composed
+from m4.training.folder import final_model
 from tests.distributed.test_engines import SHARDED
 from tests.forks import command, launch
 from tests.runs import column, metrics, train, vloom, write_jsonl, write_pairs
@@ -195,7 +196,7 @@ def test_a_failed_write_of_final_is_one_message_and_the_same_command_completes_i
         raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
     with monkeypatch.context() as patch:
-        patch.setattr(exporting, "save_file", full)
+        patch.setattr(final_model, "save_file", full)
         assert vloom("train", config) == 1
     assert "final: No space left on device" in one_error(capsys)
     assert steps_saved(tmp_path / "run")[-1] == 10 and not list(tmp_path.glob("run/*final*"))
@@ -233,8 +234,8 @@ def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(config, tmp_
 
 
 def export_in_small_files(*words):
-    exporting.SMALLEST_FILE_BYTES, save = 1, exporting.save_file
-    exporting.save_file = lambda tensors, *rest: print(f"rank {os.environ['RANK']} writes") or save(tensors, *rest)
+    final_model.SMALLEST_FILE_BYTES, save = 1, final_model.save_file
+    final_model.save_file = lambda tensors, *rest: print(f"rank {os.environ['RANK']} writes") or save(tensors, *rest)
     command("train", *words)
 
 

@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
-from m4.training.checkpoints import exporting, tensor_store
+from m4.checkpoints import tensor_store
 from m4.training.families.composed import Composed
+from m4.training.folder import final_model
 from m4.training.trainer import Trainer
 from tests.runs import column, launcher, metrics, started, train, vloom, wait_until, write_documents
 
@@ -193,7 +194,7 @@ def test_a_new_stage_starts_from_earlier_weights_with_other_parts_unfrozen(confi
 
 def test_exporting_a_tied_model_in_several_files(config, tmp_path, monkeypatch, capsys):
     train(config, tmp_path / "run")
-    monkeypatch.setattr(exporting, "FILE_BYTES", 50_000)
+    monkeypatch.setattr(final_model, "FILE_BYTES", 50_000)
     assert vloom("export", tmp_path / "run/checkpoints/step-10", tmp_path / "out") == 0
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     model, report = VLOOMForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from m4 import ownership
+from m4.checkpoints.checkpoint import Checkpoint, checkpoint_path, step_of
 from m4.config.settings import RunSettings
 from m4.data.dataset import Dataset
 from m4.errors import UsageError, suggestion
@@ -15,8 +16,7 @@ from m4.parallel import ranks
 from m4.training.callbacks import Callback
 from m4.training.callbacks.settings_record import changed_settings
 from m4.training.callbacks.yardstick import Yardstick, is_decided_by_any, is_same_yardstick, yardstick_of
-from m4.training.checkpoints.checkpoint import Checkpoint, checkpoint_path, step_of
-from m4.training.checkpoints.exporting import export_checkpoint, exported_step
+from m4.training.folder.final_model import export_checkpoint, exported_step
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from m4.data.lane import describe_skips
 from m4.data.source import source_names
 from m4.errors import UsageError, some_of
 from m4.training.callbacks import Callback
-from m4.training.status import FINISHED
+from m4.training.folder.status import FINISHED
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

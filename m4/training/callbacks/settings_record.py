@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.file import read_run
 from m4.config.settings import RunSettings
 from m4.errors import UsageError
 from m4.training.callbacks import Callback
-from m4.training.checkpoints.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

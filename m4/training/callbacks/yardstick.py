@@ -7,7 +7,7 @@ from typing import Any
 from m4.config.settings import RunSettings
 from m4.data.dataset import Dataset
 from m4.data.settings import Limits
-from m4.training.checkpoints.identity import is_same_source, source_identity
+from m4.training.folder.identity import is_same_source, source_identity
 
 # JSON values, for checkpoints.
 Yardstick = dict[str, Any]

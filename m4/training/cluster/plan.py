@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from m4.config.settings import RunSettings
+from m4.devices import dtype_for
 from m4.models.formats import fits
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.language.context import context_length
@@ -15,7 +16,6 @@ from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel.zero_config import buffer_sizes
 from m4.training.families.start import weightless_model
 from m4.training.optimizer.trial import try_optimizer
-from m4.training.precision import dtype_for
 
 
 @dataclass(frozen=True)

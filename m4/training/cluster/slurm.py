@@ -16,7 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from m4 import files
 from m4.config.settings import RunSettings
 from m4.errors import UsageError
-from m4.training.checkpoints.run_folder import check_is_ours
+from m4.training.folder.run_folder import check_is_ours
 from m4.urls import VARIABLE, Url, urls_in, with_public, without_secrets
 
 CPUS_PER_GPU = 8

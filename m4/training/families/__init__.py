@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.settings import RunSettings
 from m4.data.collate import Batch, Collator
 from m4.data.source import SourceSettings
 from m4.data.tally import Tally
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.parallel.engine import Losses
 from m4.training.callbacks import Callback
-from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.families.flops import Flops
 
 

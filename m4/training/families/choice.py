@@ -4,10 +4,10 @@ from contextlib import nullcontext
 
 import torch
 
+from m4.checkpoints.checkpoint import Checkpoint
 from m4.code import blamed
 from m4.config.settings import RunSettings
 from m4.models.parts import is_own
-from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.families import Family
 from m4.training.families.composed import Composed
 from m4.training.families.own import KEY, Own

@@ -16,7 +16,7 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_length
 from m4.data.source import SourceSettings
 from m4.data.tally import Tally
-from m4.evaluation.predictor import Predictor
+from m4.inference.predictor import Predictor
 from m4.models.fusion.base import Fusion
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.language.attention import takes_trees

@@ -14,6 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from m4.checkpoints.adapters import plain_name
+from m4.checkpoints.checkpoint import Checkpoint
 from m4.compat.transformers import activation_checkpointing_on, attention_of, set_attention
 from m4.config.settings import RunSettings
 from m4.data.collate import Batch
@@ -40,9 +42,8 @@ from m4.parallel import ranks
 from m4.parallel.engine import Losses
 from m4.processing.spans import Span
 from m4.processing.stock import StockProcessor, load_stock_processor, stop_at_ends
-from m4.training.adapters import add_lora, plain_name
+from m4.training.adapters import add_lora
 from m4.training.callbacks import Callback
-from m4.training.checkpoints.checkpoint import Checkpoint
 from m4.training.families.flops import Flops, StockFlops
 from m4.training.families.stock_start import frozen_model, stock_weights
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from m4.checkpoints.checkpoint import Checkpoint
+from m4.checkpoints.finding import description_of, find_checkpoint
 from m4.config.settings import RunSettings
 from m4.data.stock import StockEncoder
 from m4.errors import UsageError
@@ -13,8 +15,6 @@ from m4.models.loading.weights import WeightFiles
 from m4.models.parts import parts_of
 from m4.models.stock.loading import holds_a_stock_model, load_stock, stock_skeleton
 from m4.processing.stock import StockProcessor
-from m4.training.checkpoints.as_model import description_of, find_checkpoint
-from m4.training.checkpoints.checkpoint import Checkpoint
 
 _SETTINGS = ("freeze_", "chat_template", "backbone_dropout", "video_fps", "max_video_frames")
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from m4.config.settings import RunSettings
+from m4.devices import dtype_for
 from m4.parallel import ranks
-from m4.training.precision import dtype_for
 
 Figures = dict[str, Any]
 

@@ -11,6 +11,8 @@ from typing import Any
 import yaml
 
 from m4 import safe_yaml
+from m4.checkpoints.checkpoint import STATE_FILE, Checkpoint, list_checkpoints, step_of
+from m4.checkpoints.finding import find_checkpoint
 from m4.code import write_files
 from m4.config.file import apply_override
 from m4.config.settings import RunSettings
@@ -20,10 +22,8 @@ from m4.hub.models import model_card, push_model, wants_card
 from m4.hub.upload import Destination, files_in
 from m4.old_secrets import OldSecrets
 from m4.ownership import MANIFEST
-from m4.training.checkpoints.as_model import find_checkpoint
-from m4.training.checkpoints.checkpoint import STATE_FILE, Checkpoint, list_checkpoints, step_of
-from m4.training.checkpoints.exporting import training_summary
-from m4.training.logs import METRICS_FILE, read_lines
+from m4.training.folder.final_model import training_summary
+from m4.training.folder.logs import METRICS_FILE, read_lines
 from m4.urls import public_values
 
 logger = logging.getLogger(__name__)

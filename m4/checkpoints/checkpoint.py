@@ -12,6 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from m4 import files, ownership
+from m4.checkpoints import adapters, references, tensor_store
+from m4.checkpoints.optimizer_state import restore_optimizer, save_optimizer
+from m4.checkpoints.originals import Originals, unrounded
+from m4.checkpoints.tensor_store import Damaged, Store
 from m4.data.dataset import DATA_VERSION
 from m4.errors import UsageError
 from m4.models.loading import shards
@@ -21,11 +25,6 @@ from m4.old_secrets import OldSecrets
 from m4.parallel import ranks
 from m4.parallel.background import Background
 from m4.parallel.engine import Engine
-from m4.training import adapters
-from m4.training.checkpoints import references, tensor_store
-from m4.training.checkpoints.optimizer_state import restore_optimizer, save_optimizer
-from m4.training.checkpoints.tensor_store import Damaged, Store
-from m4.training.precision import Originals, unrounded
 
 logger = logging.getLogger(__name__)
 

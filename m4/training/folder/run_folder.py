@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from m4 import files, locks, ownership
+from m4.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
 from m4.config.file import dump_run
 from m4.config.settings import RunSettings
 from m4.config.train import TrainSettings
 from m4.errors import UsageError, some_of
 from m4.old_secrets import OldSecrets
 from m4.parallel import ranks
-from m4.training.checkpoints.checkpoint import Checkpoint, Progress, list_checkpoints, newest_checkpoint
-from m4.training.checkpoints.exporting import exported_step
-from m4.training.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE
-from m4.training.status import STATUS_FILE, read_status
+from m4.training.folder.final_model import exported_step
+from m4.training.folder.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE
+from m4.training.folder.status import STATUS_FILE, read_status
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The dtype that a run computes in, and keeping its rounding out of the weights that the run starts from."""
+"""Keeping the rounding to bf16 out of the weights that a run starts from and saves."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -9,13 +9,6 @@ from m4.models.loading import shards
 
 # Gives those of the named weights that came from files, as they are there.
 Originals = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
-
-
-def dtype_for(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if has_bf16 else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def unrounded(weights: Mapping[str, Tensor], originals: Originals) -> Iterator[tuple[str, Tensor]]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from m4.checkpoints.tensor_store import Store, StoreWriter
 from m4.parallel.engine import Engine
 from m4.parallel.optimizer_state import decoded, encoded, set_shared_state, shared_state
-from m4.training.checkpoints.tensor_store import Store, StoreWriter
 
 # Holds what is no tensor, and says where the tensors belong.
 LAYOUT_FILE = "optimizer.json"

@@ -8,17 +8,17 @@ from typing import Any
 from safetensors.torch import save_file
 
 from m4 import files, ownership
+from m4.checkpoints import references
+from m4.checkpoints.checkpoint import Checkpoint
+from m4.checkpoints.finding import CONFIG_FILE
+from m4.checkpoints.tensor_store import FILE_BYTES
 from m4.code import own_name_of
 from m4.config.file import read_run
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
 from m4.models.stock.layout import LAYOUT_FILE, as_they_came
 from m4.parallel import ranks
-from m4.training.checkpoints import references
-from m4.training.checkpoints.as_model import CONFIG_FILE
-from m4.training.checkpoints.checkpoint import Checkpoint
-from m4.training.checkpoints.tensor_store import FILE_BYTES
-from m4.training.logs import METRICS_FILE, read_lines
+from m4.training.folder.logs import METRICS_FILE, read_lines
 
 # Several ranks cut a model into at least so many files, but into none smaller than this.
 FEWEST_SHARED_FILES = 8

@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from m4.checkpoints.checkpoint import Extras, Progress, checkpoint_path, prune, save_checkpoint
+from m4.checkpoints.tensor_store import Store
 from m4.code import files_of, write_files
 from m4.config.settings import RunSettings
 from m4.parallel import ranks
 from m4.parallel.background import Background
 from m4.parallel.engine import Engine
-from m4.training.checkpoints.checkpoint import Extras, Progress, checkpoint_path, prune, save_checkpoint
-from m4.training.checkpoints.tensor_store import Store
 from m4.training.families import Family
 
 

@@ -1,1 +1,0 @@
-"""What a run saves, and how it is read back and shared."""
