@@ -21,8 +21,8 @@ def chat(
         raise UsageError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from error
 
     from m4.data.settings import EncodingSettings
-    from m4.evaluation.stock import predictor_for
     from m4.inference.loading import load_for_inference
+    from m4.inference.stock import predictor_for
     from m4.pages.chat import chat_page
 
     loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)

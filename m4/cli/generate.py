@@ -44,8 +44,8 @@ def generate(
     from m4.data.readers import open_dataset
     from m4.data.settings import EncodingSettings
     from m4.evaluation.answers import Asking, write_answers
-    from m4.evaluation.stock import predictor_for
     from m4.inference.loading import load_for_inference
+    from m4.inference.stock import predictor_for
 
     def asking(loaded: Any) -> Asking:
         as_chat = getattr(loaded.config, "prompt_form", None) == "chat" if chat is None else chat
@@ -70,7 +70,7 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
 
     from m4.data.document import Document, Picture, Video
     from m4.data.settings import EncodingSettings
-    from m4.evaluation.stock import predictor_for
+    from m4.inference.stock import predictor_for
     from m4.models.language.tokens import IMAGE
     from m4.models.parts import is_stock
     from m4.processing.chat import content_of

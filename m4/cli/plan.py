@@ -20,7 +20,7 @@ def plan(
 
     run = load_run(config, overrides or [], trust_remote_code)
 
-    from m4.models.formats import described
+    from m4.families.composed.formats import described
     from m4.training.cluster.plan import make_plan
 
     found = make_plan(run, devices)

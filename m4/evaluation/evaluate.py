@@ -17,9 +17,9 @@ from m4.evaluation.answering import Answering
 from m4.evaluation.reading import Merging, Selection, read_samples
 from m4.evaluation.samples import Sample, with_examples
 from m4.evaluation.shots import Shots
-from m4.evaluation.stock import predictor_for
 from m4.evaluation.tasks import TASKS, Generate, Prediction, Task
 from m4.inference.predictor import Predictor
+from m4.inference.stock import predictor_for
 from m4.models.language.context import context_length
 from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel import ranks

@@ -16,13 +16,13 @@ from m4.export import idefics, idefics3, lfm2_vl, llava
 from m4.export.adapter import write_adapter
 from m4.export.check import StockFormat, check_same_answers
 from m4.export.gguf import write_gguf
+from m4.families.composed.formats import check_fit
 from m4.families.composed.loading import load_model, model_from_checkpoint
+from m4.families.stock.loading import holds_a_stock_model
 from m4.hub.models import TRAINING_FILE, read_training
 from m4.models.config import VLOOMConfig
-from m4.models.formats import check_fit
 from m4.models.loading.own_code import trust_code
 from m4.models.loading.sources import Source
-from m4.models.stock.loading import holds_a_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 from m4.training.folder.final_model import export_checkpoint, write_summary

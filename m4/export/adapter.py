@@ -12,15 +12,15 @@ from m4.config.file import read_run
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
-from m4.evaluation.stock import predictor_for
 from m4.export.check import QUESTION, checked_difference, trial_picture
+from m4.families.composed.start import first_model
 from m4.hub.models import public_name
 from m4.inference.loading import load_for_inference
+from m4.inference.stock import predictor_for
 from m4.models.idefics import keys
 from m4.models.idefics.reading import foreign_format
 from m4.models.loading.sources import Source
 from m4.models.parts import is_stock
-from m4.training.families.start import first_model
 
 
 @torch.no_grad()

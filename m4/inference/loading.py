@@ -9,14 +9,14 @@ import torch
 from m4.checkpoints.finding import description_of, find_checkpoint
 from m4.errors import UsageError
 from m4.families.composed.loading import load_model
+from m4.families.stock.loading import holds_a_stock_model, load_stock
+from m4.families.stock.processor import load_stock_processor, stop_at_ends
 from m4.hub.snapshot import resolved_once
 from m4.models.loading import shards
 from m4.models.loading.arguments import parse_dtype
 from m4.models.loading.sources import Source, take_hub_options
-from m4.models.stock.loading import holds_a_stock_model, load_stock
 from m4.parallel import ranks
 from m4.processing.processor import VLOOMProcessor
-from m4.processing.stock import load_stock_processor, stop_at_ends
 
 
 @resolved_once()

@@ -23,6 +23,7 @@ from m4.data.preflight import find_usable_record, find_video
 from m4.data.readers import open_sources
 from m4.data.source import source_names
 from m4.errors import Outage, UsageError
+from m4.families import Family
 from m4.hub.upload import Destination
 from m4.models.loading import shards
 from m4.models.parts import trainable
@@ -31,7 +32,6 @@ from m4.training.callbacks import Callback
 from m4.training.callbacks.best import Best, best_so_far, check_best_is_ours, check_watched_metric
 from m4.training.callbacks.named import users_callbacks
 from m4.training.callbacks.trackers import check_trackers
-from m4.training.families import Family
 from m4.training.folder import run_folder
 from m4.training.folder.identity import check_same_run, run_identity
 from m4.training.optimizer.trial import OptimizerTraits, try_optimizer

@@ -12,10 +12,10 @@ from m4.data.packing import Row
 from m4.data.preflight import check_source, packing_fill
 from m4.data.readers import open_sources
 from m4.data.source import source_names
+from m4.families.composed.start import weightless_model
+from m4.families.stock.start import stock_encoder, stock_source
 from m4.models.language.context import context_length
 from m4.processing.processor import VLOOMProcessor
-from m4.training.families.start import weightless_model
-from m4.training.families.stock_start import stock_encoder, stock_source
 from m4.training.feed import open_feed
 
 ROWS_FOR_FILL = 200

@@ -9,10 +9,10 @@ from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.lane import Feed
 from m4.errors import UsageError
+from m4.families import Family
 from m4.models.config import VLOOMConfig
 from m4.parallel import ranks
 from m4.processing.templates import plain_prompt, with_own_prompt, with_prompt, with_time
-from m4.training.families import Family
 
 logger = logging.getLogger(__name__)
 

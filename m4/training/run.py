@@ -14,6 +14,9 @@ from m4.checkpoints.checkpoint import Checkpoint, Progress, checkpoint_path, sav
 from m4.checkpoints.originals import unrounded
 from m4.config.settings import RunSettings
 from m4.devices import dtype_for, exact_convolutions, send, without_planned_attention
+from m4.families import Family, FamilyBuilder
+from m4.families.choice import build_family
+from m4.families.quantization import places_of, quantizable, quantize
 from m4.models.attention import kernel
 from m4.models.language.context import context_length
 from m4.models.parts import trainable
@@ -38,8 +41,6 @@ from m4.training.callbacks.task_score import TaskScore
 from m4.training.callbacks.trackers import Trackers
 from m4.training.callbacks.validation import Validator
 from m4.training.downloads import fetched_once
-from m4.training.families import Family, FamilyBuilder
-from m4.training.families.choice import build_family
 from m4.training.feed import open_feed, prompt_form
 from m4.training.folder import run_folder
 from m4.training.folder.final_model import export_checkpoint
@@ -49,7 +50,6 @@ from m4.training.optimizer import make_optimizer
 from m4.training.optimizer.trial import OptimizerTraits
 from m4.training.process import process_restored
 from m4.training.prompting import ask_as_trained
-from m4.training.quantization import places_of, quantizable, quantize
 from m4.training.speed import Rates, compile_blocks, device_rates
 from m4.training.summary import announce, announce_rows
 from m4.training.trainer import Trainer

@@ -17,9 +17,9 @@ from m4.data.loader import Lanes, Loader
 from m4.data.source import source_names
 from m4.data.tally import Tally, mean
 from m4.devices import send_ahead
+from m4.families import Family
 from m4.parallel import ranks
 from m4.parallel.engine import Engine
-from m4.training.families import Family
 from m4.training.memory import peak_gib
 from m4.training.scalars import Scalars
 from m4.training.schedule import Schedule

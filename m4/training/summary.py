@@ -6,11 +6,11 @@ from collections import Counter
 from m4.config.train import TrainSettings
 from m4.data.settings import DataSettings
 from m4.errors import UsageError
-from m4.models import formats
+from m4.families import Family
+from m4.families.composed import formats
 from m4.models.loading import shards
 from m4.models.parts import PARTS
 from m4.parallel import ranks
-from m4.training.families import Family
 
 logger = logging.getLogger(__name__)
 

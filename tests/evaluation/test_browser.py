@@ -9,7 +9,7 @@ from selenium import webdriver
 
 import m4
 from m4.data.settings import EncodingSettings
-from m4.evaluation.stock import predictor_for
+from m4.inference.stock import predictor_for
 from m4.pages import chat
 from tests.runs import ROOT, free_port, vloom, wait_until, write_jsonl
 from tests.tiny import picture

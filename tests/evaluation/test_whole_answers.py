@@ -12,8 +12,8 @@ from PIL import Image
 from m4.data.document import Document, Picture, Text, Video
 from m4.data.settings import EncodingSettings
 from m4.evaluation import answering
-from m4.evaluation.stock import predictor_for
 from m4.inference.predictor import Predictor
+from m4.inference.stock import predictor_for
 from m4.training.folder.logs import read_lines
 from tests.clips import write_clip
 from tests.runs import column, train, vloom, write_config, write_jsonl

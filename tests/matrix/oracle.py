@@ -9,12 +9,12 @@ import transformers as hf
 from m4.config.file import load_run, load_source
 from m4.data.readers import open_dataset
 from m4.data.settings import EncodingSettings
-from m4.evaluation.stock import predictor_for
+from m4.families.composed.start import first_model
+from m4.families.lora import add_lora
+from m4.families.quantization import BLOCK, quantizable
+from m4.inference.stock import predictor_for
 from m4.models.parts import parts_of
-from m4.training.adapters import add_lora
-from m4.training.families.start import first_model
 from m4.training.preview import Preview
-from m4.training.quantization import BLOCK, quantizable
 from tests.matrix.setting import ROWS, STEPS
 from tests.stock_models import STOCK
 

@@ -7,10 +7,10 @@ import torch
 import transformers as hf
 
 from m4.config.file import load_run
+from m4.families.stock.family import Stock
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import measure_traits
 from m4.models.loading.sources import Source
-from m4.training.families.stock import Stock
 from tests import pretend_gpu
 from tests.distributed.test_engines import SHARDED
 from tests.forks import command, launch

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import m4
 from m4.errors import UsageError
+from m4.families.stock.loading import load_stock
 from m4.models.loading import shards
 from m4.models.loading.sources import Source
-from m4.models.stock.loading import load_stock
 from tests.forks import launch
 from tests.runs import vloom
 from tests.stock_models import STOCK, save_stock

@@ -9,14 +9,14 @@ import transformers as hf
 
 from m4.data.document import Document, Picture, Text, Turn, Video
 from m4.data.settings import EncodingSettings
-from m4.data.stock import StockEncoder
 from m4.errors import UsageError
-from m4.evaluation.stock import StockPredictor
+from m4.families.stock import media
+from m4.families.stock.encoding import StockEncoder
+from m4.families.stock.processor import StockProcessor
 from m4.inference.loading import load_for_inference
+from m4.inference.stock import StockPredictor
 from m4.models.loading.sources import Source
 from m4.models.settings import ModelSettings
-from m4.processing import stock_media
-from m4.processing.stock import StockProcessor
 from tests.stock_models import STOCK, WITH_VIDEO, save_stock
 from tests.tiny import picture
 
@@ -85,7 +85,7 @@ def test_large_media_are_decoded_a_few_at_a_time_with_the_same_result(family, sa
     expected = whole.losses([tokens])
     assert max(most) >= 7
     most.clear()
-    monkeypatch.setattr(stock_media, "PIXELS_AT_ONCE", 1000)
+    monkeypatch.setattr(media, "PIXELS_AT_ONCE", 1000)
     sparing = StockPredictor(whole.model, encoder_of(saved(family)))
     again = sparing.encoder.whole(chat(*shown))
     assert again.ids.tolist() == tokens.ids.tolist() and sparing.losses([again]) == pytest.approx(expected, abs=1e-5)

@@ -12,12 +12,12 @@ import m4
 from m4.data.document import Document, Text, Turn
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
-from m4.data.stock import StockEncoder
 from m4.errors import UsageError
-from m4.evaluation.stock import predictor_for
+from m4.families.stock.encoding import StockEncoder
+from m4.families.stock.processor import StockProcessor
+from m4.inference.stock import predictor_for
 from m4.models.loading.sources import Source
 from m4.models.settings import ModelSettings
-from m4.processing.stock import StockProcessor
 from m4.processing.templates import with_defaults
 from tests.data.test_encoding import encoder_for
 from tests.distributed.test_engines import SHARDED, cut_back

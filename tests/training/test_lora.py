@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
 from m4.config.settings import LoraSettings
-from m4.training.adapters import add_lora
+from m4.families.lora import add_lora
 from tests.distributed.test_engines import cut_back
 from tests.runs import column, train, vloom
 from tests.tiny import prompt

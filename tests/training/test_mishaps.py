@@ -18,9 +18,9 @@ import m4
 from m4.checkpoints import tensor_store
 from m4.config.file import load_run
 from m4.errors import UsageError
+from m4.families.composed.family import Composed
 from m4.processing import images
 from m4.training.callbacks.health import Window
-from m4.training.families.composed import Composed
 from m4.training.folder import final_model
 from tests.distributed.test_engines import SHARDED
 from tests.forks import command, launch

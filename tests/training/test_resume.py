@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
 from m4.checkpoints import tensor_store
-from m4.training.families.composed import Composed
+from m4.families.composed.family import Composed
 from m4.training.folder import final_model
 from m4.training.trainer import Trainer
 from tests.runs import column, launcher, metrics, started, train, vloom, wait_until, write_documents

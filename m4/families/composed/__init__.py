@@ -1,1 +1,1 @@
-"""x"""
+"""Models that are composed from a language model and a vision encoder."""

@@ -14,9 +14,9 @@ from m4.checkpoints.finding import CONFIG_FILE
 from m4.checkpoints.tensor_store import FILE_BYTES
 from m4.code import own_name_of
 from m4.config.file import read_run
+from m4.families.stock.layout import LAYOUT_FILE, as_they_came
 from m4.hub.models import TRAINING_FILE, public_name
 from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
-from m4.models.stock.layout import LAYOUT_FILE, as_they_came
 from m4.parallel import ranks
 from m4.training.folder.logs import METRICS_FILE, read_lines
 

@@ -9,10 +9,10 @@ from m4.checkpoints.checkpoint import Extras, Progress, checkpoint_path, prune, 
 from m4.checkpoints.tensor_store import Store
 from m4.code import files_of, write_files
 from m4.config.settings import RunSettings
+from m4.families import Family
 from m4.parallel import ranks
 from m4.parallel.background import Background
 from m4.parallel.engine import Engine
-from m4.training.families import Family
 
 
 class Saver:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from m4.devices import send
+from m4.families.choice import build_family
 from m4.models.attention import attend, kernel
 from m4.models.parts import trainable
 from m4.parallel.ddp import ReplicatedEngine
 from m4.training.cluster.selftest.reference import Reference
 from m4.training.cluster.selftest.site import Figures, Site, need_package, within
-from m4.training.families.choice import build_family
 from m4.training.optimizer import make_optimizer
 
 LIMITS = {

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m4.devices import send_ahead, without_planned_attention
+from m4.export.idefics_weights import as_stock_model
+from m4.families.flops import FlopCounter
 from m4.models.config import VLOOMConfig
-from m4.models.idefics.writing import as_stock_model
 from m4.models.language.building import decoder_layers
 from m4.models.layout import lay_out
 from m4.models.parts import trainable
@@ -22,7 +23,6 @@ from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel.ddp import ReplicatedEngine
 from m4.parallel.engine import Losses
 from m4.training.cluster.selftest.site import Figures, Site, Skipped, within
-from m4.training.families.flops import FlopCounter
 from m4.training.memory import peak_gib
 from m4.training.speed import compile_blocks, matmul_flops
 

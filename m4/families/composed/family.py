@@ -16,6 +16,9 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.padding import padded_length
 from m4.data.source import SourceSettings
 from m4.data.tally import Tally
+from m4.families.composed.feature_cache import FeatureCache, open_cache
+from m4.families.composed.start import check_reloading, original_weights
+from m4.families.flops import FlopCounter, Flops
 from m4.inference.predictor import Predictor
 from m4.models.fusion.base import Fusion
 from m4.models.fusion.blocks import gated_blocks
@@ -28,9 +31,6 @@ from m4.parallel.engine import Losses
 from m4.processing.processor import VLOOMProcessor
 from m4.training.callbacks import Callback
 from m4.training.callbacks.gates import Gates
-from m4.training.families.flops import FlopCounter, Flops
-from m4.training.families.start import check_reloading, original_weights
-from m4.training.feature_cache import FeatureCache, open_cache
 
 logger = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from m4.data.cutting import Tokens
 from m4.data.document import Document, Picture
 from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
-from m4.data.stock import StockEncoder
 from m4.devices import without_planned_attention
 from m4.errors import UsageError
+from m4.families.stock.encoding import StockEncoder
+from m4.families.stock.processor import StockProcessor
 from m4.inference.predictor import Predictor
 from m4.models.loading import shards
 from m4.models.parts import is_stock
 from m4.parallel import ranks
-from m4.processing.stock import StockProcessor
 
 
 def predictor_for(

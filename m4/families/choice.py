@@ -7,13 +7,13 @@ import torch
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.code import blamed
 from m4.config.settings import RunSettings
+from m4.families import Family
+from m4.families.composed.family import Composed
+from m4.families.composed.start import first_model, resumed_model
+from m4.families.custom.family import KEY, Own
+from m4.families.stock.family import Stock
+from m4.families.stock.start import stock_source
 from m4.models.parts import is_own
-from m4.training.families import Family
-from m4.training.families.composed import Composed
-from m4.training.families.own import KEY, Own
-from m4.training.families.start import first_model, resumed_model
-from m4.training.families.stock import Stock
-from m4.training.families.stock_start import stock_source
 
 
 def build_family(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Family:

@@ -17,10 +17,10 @@ from m4.data.encoding import DocumentEncoder
 from m4.data.order import Address
 from m4.data.packing import Piece, Row, Segment
 from m4.data.settings import EncodingSettings
-from m4.models.stock.packing import Rows
+from m4.families.stock.media import Shown, in_groups, joined
+from m4.families.stock.packing import Rows
+from m4.families.stock.processor import Processed, StockProcessor
 from m4.processing.spans import Span
-from m4.processing.stock import Processed, StockProcessor
-from m4.processing.stock_media import Shown, in_groups, joined
 
 # No processor refuses a picture of this size.
 BLANK = Image.new("RGB", (64, 64))

@@ -14,6 +14,9 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from m4.errors import UsageError, first_line
+from m4.families.stock.loading import unsupported
+from m4.families.stock.media import SAFE_RATIO, Shown, in_groups, joined, media_arguments
+from m4.families.stock.params import check_params, limit_frames
 from m4.models.config import TEXT_VERSION
 from m4.models.language.templates import end_of_turn, read_chat_template
 from m4.models.language.tokens import IMAGE
@@ -21,13 +24,10 @@ from m4.models.language.traits import MISFITS
 from m4.models.loading.saved import stop_also_at
 from m4.models.loading.sources import Source
 from m4.models.settings import ModelSettings
-from m4.models.stock.loading import unsupported
 from m4.models.vision.backend import ImageSettings
 from m4.processing.answers import shared_start
 from m4.processing.content_tokens import content_tokens
 from m4.processing.prompts import PictureMarkup
-from m4.processing.stock_media import SAFE_RATIO, Shown, in_groups, joined, media_arguments
-from m4.processing.stock_params import check_params, limit_frames
 from m4.processing.templates import with_defaults
 from m4.processing.video import Clip
 

@@ -22,10 +22,17 @@ from m4.data.collate import Batch
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.packing import Row, Segment
 from m4.data.source import SourceSettings
-from m4.data.stock import StockCollator, StockEncoder
 from m4.data.tally import Tally
 from m4.devices import send
-from m4.evaluation.stock import StockPredictor
+from m4.families.flops import Flops, StockFlops
+from m4.families.lora import add_lora
+from m4.families.stock.encoding import StockCollator, StockEncoder
+from m4.families.stock.layout import write_layout
+from m4.families.stock.loading import SUPPORTED, unsupported
+from m4.families.stock.packing import packed
+from m4.families.stock.processor import StockProcessor, load_stock_processor, stop_at_ends
+from m4.families.stock.start import frozen_model, stock_weights
+from m4.inference.stock import StockPredictor
 from m4.models.language.attention import BY_DOCUMENT
 from m4.models.language.building import decoder_layers
 from m4.models.language.exact import in_fp32
@@ -35,17 +42,10 @@ from m4.models.loading.sources import Source
 from m4.models.loading.weights import converted
 from m4.models.loss import Targets, language_loss
 from m4.models.parts import language_model_of, parts_of, trains
-from m4.models.stock.layout import write_layout
-from m4.models.stock.loading import SUPPORTED, unsupported
-from m4.models.stock.packing import packed
 from m4.parallel import ranks
 from m4.parallel.engine import Losses
 from m4.processing.spans import Span
-from m4.processing.stock import StockProcessor, load_stock_processor, stop_at_ends
-from m4.training.adapters import add_lora
 from m4.training.callbacks import Callback
-from m4.training.families.flops import Flops, StockFlops
-from m4.training.families.stock_start import frozen_model, stock_weights
 
 logger = logging.getLogger(__name__)
 

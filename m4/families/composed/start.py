@@ -15,6 +15,8 @@ from m4.code import blamed
 from m4.config.settings import RunSettings
 from m4.errors import UsageError
 from m4.families.composed.loading import load_model, model_from_checkpoint, weights_at
+from m4.families.lora import add_lora
+from m4.families.stock.start import frozen_skeleton, stock_source
 from m4.models import vision
 from m4.models.config import CODE_KEYS, TEXT_VERSION
 from m4.models.language.building import build_language_model
@@ -27,8 +29,6 @@ from m4.models.loading.weights import WeightFiles, converted, load_weights
 from m4.models.parts import encoder_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-from m4.training.adapters import add_lora
-from m4.training.families.stock_start import frozen_skeleton, stock_source
 
 _CHANGEABLE = (
     "freeze_",

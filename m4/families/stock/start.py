@@ -7,14 +7,14 @@ import torch
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.checkpoints.finding import description_of, find_checkpoint
 from m4.config.settings import RunSettings
-from m4.data.stock import StockEncoder
 from m4.errors import UsageError
+from m4.families.stock.encoding import StockEncoder
+from m4.families.stock.loading import holds_a_stock_model, load_stock, stock_skeleton
+from m4.families.stock.processor import StockProcessor
 from m4.models.language.decoupled import decouple
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import parts_of
-from m4.models.stock.loading import holds_a_stock_model, load_stock, stock_skeleton
-from m4.processing.stock import StockProcessor
 
 _SETTINGS = ("freeze_", "chat_template", "backbone_dropout", "video_fps", "max_video_frames")
 

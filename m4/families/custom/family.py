@@ -20,6 +20,8 @@ from m4.data.packing import Piece, Row, Segment
 from m4.data.source import SourceSettings
 from m4.devices import send
 from m4.errors import UsageError
+from m4.families.composed.family import Composed
+from m4.families.composed.feature_cache import FeatureCache
 from m4.models import calling
 from m4.models.fusion.inline import InlineFusion
 from m4.models.language.attention import kept_apart
@@ -30,8 +32,6 @@ from m4.models.loading import shards
 from m4.models.parts import connector_names, language_model_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel.engine import Losses
-from m4.training.families.composed import Composed
-from m4.training.feature_cache import FeatureCache
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Composed models of a user's own class."""

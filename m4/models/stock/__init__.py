@@ -1,1 +1,0 @@
-"""transformers' own vision-language models, run as they are."""
