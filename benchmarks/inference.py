@@ -8,7 +8,7 @@ import transformers as hf
 
 from benchmarks.shared import BOUNDARY, IMAGE, Setting, picture_mask
 from m4 import VLOOMForCausalLM, VLOOMProcessor
-from m4.data.encoding import DocumentEncoder
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.readers.shapes import COLOURS, SHAPES, Shapes
 from m4.data.settings import EncodingSettings
 from m4.evaluation.samples import Sample, with_examples

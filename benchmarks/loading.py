@@ -15,9 +15,9 @@ from PIL import Image
 
 from benchmarks.shared import Setting
 from m4 import VLOOMProcessor
-from m4.data.collate import Collator
-from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Feed, Lane
+from m4.data.batching.collate import Collator
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.row_stream import Feed, Lane
 from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from m4.processing.images import load_image

@@ -18,11 +18,11 @@ from PIL import Image
 
 import m4
 from benchmarks.shared import Setting
-from m4.data.collate import Collator
-from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Feed, Lane
-from m4.data.loader import Lanes, Loader
-from m4.data.packing import Segment
+from m4.data.batching.collate import Collator
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.loader import Lanes, Loader
+from m4.data.batching.packing import Segment
+from m4.data.batching.row_stream import Feed, Lane
 from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from tests.data.server import served

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from m4.data.padding import padded_collate as padded_collate
+    from m4.data.batching.padding import padded_collate as padded_collate
     from m4.data.text_completion import text_completion_dataset as text_completion_dataset
     from m4.inference.loading import load as load
     from m4.models.base import VLOOMPreTrainedModelBase as VLOOMPreTrainedModelBase
@@ -29,7 +29,7 @@ _HOMES = {
     "VLOOMPreTrainedModelBase": "m4.models.base",
     "VLOOMProcessor": "m4.processing.processor",
     "load": "m4.inference.loading",
-    "padded_collate": "m4.data.padding",
+    "padded_collate": "m4.data.batching.padding",
     "smart_tokenizer_and_embedding_resize": "m4.models.language.vocabulary",
     "text_completion_dataset": "m4.data.text_completion",
     "train": "m4.training.api",

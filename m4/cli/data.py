@@ -32,7 +32,7 @@ def check(
 
         report = Preview(load_run(Path(path), changes or [], trust_remote_code)).check(limit)
     else:
-        from m4.data.preflight import check_source
+        from m4.data.check import check_source
         from m4.data.readers import open_dataset
 
         source, limits = load_source(path, changes or [])

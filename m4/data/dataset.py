@@ -9,7 +9,7 @@ from threading import Thread
 from weakref import WeakValueDictionary
 
 from m4.data.document import BadRecord, Document
-from m4.data.places import Place
+from m4.data.storage.places import Place
 from m4.errors import UsageError
 from m4.urls import without_secrets
 

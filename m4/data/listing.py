@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from m4.data.cutting import first_tokens
+from m4.data.batching.cutting import first_tokens
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.row_stream import Feed, Lane
 from m4.data.document import Document, Picture, Video
-from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Feed, Lane
 from m4.models.language.tokens import IMAGE
 from m4.processing.prompts import VIDEO
 

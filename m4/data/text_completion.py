@@ -8,11 +8,11 @@ from typing import Any
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from m4.data.places import expand
-from m4.data.readers.detect import TABLES, kind_of
-from m4.data.readers.table import Options
+from m4.data.readers.tables.detect import TABLES, kind_of
+from m4.data.readers.tables.table import Options
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings
+from m4.data.storage.places import expand
 from m4.errors import UsageError
 
 Sample = dict[str, list[int]]

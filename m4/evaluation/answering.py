@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from m4.data.cutting import Tokens
+from m4.data.batching.cutting import Tokens
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document
-from m4.data.encoding import DocumentEncoder
 from m4.evaluation.samples import Sample
 from m4.inference.predictor import Continuation, Predictor
 from m4.processing.answers import THINKING

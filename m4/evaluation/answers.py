@@ -12,7 +12,7 @@ import torch
 from m4.data.dataset import Dataset
 from m4.data.digests import document_digest
 from m4.data.document import Document, Part, Picture, Text, Turn, Video
-from m4.data.order import Address
+from m4.data.sampling.order import Address
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answer_file import AnswerFile
 from m4.evaluation.reading import all_records

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from m4.data.blind import swap_pictures
+from m4.data.batching.row_stream import describe_skips
 from m4.data.dataset import Dataset, Skip
-from m4.data.lane import describe_skips
+from m4.data.sampling.spread import spread_records
 from m4.data.settings import EncodingSettings, Limits
-from m4.data.spread import spread_records
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answering import Answering
+from m4.evaluation.blind import swap_pictures
 from m4.evaluation.reading import Merging, Selection, read_samples
 from m4.evaluation.samples import Sample, with_examples
 from m4.evaluation.shots import Shots

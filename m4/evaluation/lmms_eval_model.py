@@ -7,9 +7,9 @@ import torch
 from lmms_eval.api.model import lmms
 from PIL import Image
 
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Part, Picture, Text, Turn, Video
-from m4.data.encoding import DocumentEncoder
-from m4.data.readers.table import PICTURE_SUFFIXES
+from m4.data.readers.tables.table import PICTURE_SUFFIXES
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.inference.predictor import Predictor

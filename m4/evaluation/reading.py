@@ -11,7 +11,7 @@ import numpy as np
 from m4.data.dataset import Dataset, Skip
 from m4.data.digests import image_digest
 from m4.data.document import Document, Picture, Text
-from m4.data.order import Address
+from m4.data.sampling.order import Address
 from m4.data.settings import Limits
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.samples import Sample

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.settings import RunSettings
-from m4.data.collate import Batch, Collator
+from m4.data.batching.collate import Batch, Collator
+from m4.data.batching.tally import Tally
 from m4.data.source import SourceSettings
-from m4.data.tally import Tally
 from m4.families.flops import Flops
 from m4.inference.predictor import Predictor
 from m4.parallel.engine import Losses

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from m4.data.cutting import Tokens
+from m4.data.batching.cutting import Tokens
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.images import PictureBytes
+from m4.data.batching.padding import padded_collate
 from m4.data.document import Document, Picture, Video
-from m4.data.encoding import DocumentEncoder
-from m4.data.padding import padded_collate
-from m4.data.pictures import PictureBytes
 from m4.data.settings import EncodingSettings
 from m4.devices import without_planned_attention
 from m4.errors import UsageError

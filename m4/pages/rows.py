@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from m4.data.encoding import DocumentEncoder
-from m4.data.packing import Row, Segment
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.packing import Row, Segment
 from m4.pages.html import render
 from m4.processing.images import thumbnail
 

@@ -5,11 +5,11 @@ from itertools import islice
 
 from m4.checkpoints.checkpoint import Progress
 from m4.config.settings import RunSettings
-from m4.data.augmentation import Augmentation
+from m4.data.batching.row_stream import Feed
 from m4.data.dataset import Dataset
 from m4.data.document import Document
-from m4.data.epochs import Epochs, count_records
-from m4.data.lane import Feed
+from m4.data.sampling.augmentation import Augmentation
+from m4.data.sampling.epochs import Epochs, count_records
 
 logger = logging.getLogger(__name__)
 

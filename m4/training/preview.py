@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any
 
 from m4.config.settings import RunSettings
-from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Lane
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.packing import Row
+from m4.data.batching.row_stream import Lane
+from m4.data.check import check_source, packing_fill
 from m4.data.listing import listed_documents
-from m4.data.packing import Row
-from m4.data.preflight import check_source, packing_fill
 from m4.data.readers import open_sources
 from m4.data.source import source_names
 from m4.families.composed.start import weightless_model

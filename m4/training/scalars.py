@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from m4.data.collate import Batch
-from m4.data.tally import mean
+from m4.data.batching.collate import Batch
+from m4.data.batching.tally import mean
 from m4.parallel import ranks
 from m4.parallel.engine import Losses
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from m4.checkpoints.checkpoint import Progress
 from m4.config.train import TrainSettings
-from m4.data.epochs import Epochs
+from m4.data.sampling.epochs import Epochs
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import torch
 
 from m4.checkpoints.checkpoint import Progress
 from m4.config.settings import RunSettings
-from m4.data.collate import Batch
-from m4.data.lane import Feed, records_done
-from m4.data.loader import Lanes, Loader
+from m4.data.batching.collate import Batch
+from m4.data.batching.loader import Lanes, Loader
+from m4.data.batching.row_stream import Feed, records_done
+from m4.data.batching.tally import Tally, mean
 from m4.data.source import source_names
-from m4.data.tally import Tally, mean
 from m4.devices import send_ahead
 from m4.families import Family
 from m4.parallel import ranks

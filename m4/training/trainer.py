@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from m4.data.loader import Loader
+from m4.data.batching.loader import Loader
 from m4.devices import send
 from m4.errors import UsageError, first_line
 from m4.parallel import ranks

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AddedToken, PreTrainedTokenizerFast
 
 from m4 import VLOOMProcessor
-from m4.data import cutting
+from m4.data.batching import cutting
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import BadRecord, Document, Picture, Text, Turn
-from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.inference.predictor import Predictor
 from m4.models.language import tokens

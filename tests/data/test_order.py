@@ -8,15 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from m4.data.collate import Collator
+from m4.data.batching.collate import Collator
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.row_stream import Feed, Lane
 from m4.data.dataset import Dataset
 from m4.data.document import Document, Picture, Text
-from m4.data.encoding import DocumentEncoder
-from m4.data.lane import Feed, Lane
-from m4.data.order import Stream
 from m4.data.readers.shards import ListShard
+from m4.data.sampling.order import Stream
+from m4.data.sampling.shuffle import WIDTH
 from m4.data.settings import DataSettings
-from m4.data.shuffle import WIDTH
 from tests.data.test_encoding import encoder_for
 from tests.tiny import picture
 

@@ -8,11 +8,11 @@ import fsspec
 import pytest
 from moto.server import ThreadedMotoServer
 
-from m4.data import content, remote
-from m4.data.cache import Cache
 from m4.data.readers import open_dataset
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings
+from m4.data.storage import content, remote
+from m4.data.storage.cache import Cache
 from m4.errors import UsageError
 from tests.data.server import served
 from tests.data.test_layouts import parquet

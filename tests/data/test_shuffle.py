@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from m4.data import shuffle
-from m4.data.lane import Feed
+from m4.data.batching.row_stream import Feed
+from m4.data.sampling import shuffle
 from tests.data.test_order import dataset
 
 

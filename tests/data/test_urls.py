@@ -9,12 +9,12 @@ import traceback
 import pytest
 import yaml
 
-from m4.data import remote
 from m4.data.document import BadRecord
-from m4.data.places import Place
 from m4.data.readers import open_dataset, register_reader
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings, source_names
+from m4.data.storage import remote
+from m4.data.storage.places import Place
 from m4.errors import UsageError
 from m4.urls import Url, without_secrets
 from tests.data.server import served

@@ -9,8 +9,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Picture, Text, Turn, Video
-from m4.data.encoding import DocumentEncoder
 from m4.data.readers import open_dataset
 from m4.data.settings import EncodingSettings
 from m4.data.source import SourceSettings

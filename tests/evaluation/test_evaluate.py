@@ -6,8 +6,8 @@ import re
 import pytest
 from PIL import Image
 
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Picture, Text
-from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.inference import predictor as predictor_module
 from m4.inference.predictor import Predictor

@@ -7,12 +7,12 @@ import shutil
 import pytest
 import torch
 
-from m4.data.blind import swap_pictures
 from m4.data.document import Document, Picture, Text
 from m4.data.readers import open_dataset
+from m4.data.sampling.spread import spread_records
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings
-from m4.data.spread import spread_records
+from m4.evaluation.blind import swap_pictures
 from m4.evaluation.evaluate import Evaluation
 from m4.evaluation.reading import read_samples
 from tests.clips import write_clip

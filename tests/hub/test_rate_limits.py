@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from m4.config.settings import HubSettings
-from m4.data import remote
 from m4.data.document import BadRecord
-from m4.data.places import Place
 from m4.data.readers import open_dataset
 from m4.data.source import SourceSettings
+from m4.data.storage import remote
+from m4.data.storage.places import Place
 from m4.hub import client
 from m4.training.callbacks.pusher import BackgroundPusher
 from m4.training.folder.status import FINISHED

@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 from m4 import VLOOMConfig, VLOOMForCausalLM, VLOOMProcessor
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Picture, Text, Turn
-from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from tests.tiny import FUSIONS, picture, prompt
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Picture, Video
-from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from m4 import files
-from m4.data.places import Place
+from m4.data.storage.places import Place
 from m4.training.callbacks import pusher
 from m4.training.stepper import Stepper
 from tests.forks import command

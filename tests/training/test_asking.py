@@ -9,8 +9,8 @@ import transformers as hf
 import yaml
 
 import m4
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Text, Turn
-from m4.data.encoding import DocumentEncoder
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.families.stock.encoding import StockEncoder

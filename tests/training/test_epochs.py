@@ -11,9 +11,9 @@ from PIL import ImageDraw
 from torchvision import transforms
 
 from m4.code import Code
-from m4.data.augmentation import Augmentation
-from m4.data.epochs import Epochs, count_records
-from m4.data.lane import Feed, Lane, records_done
+from m4.data.batching.row_stream import Feed, Lane, records_done
+from m4.data.sampling.augmentation import Augmentation
+from m4.data.sampling.epochs import Epochs, count_records
 from tests.data.test_order import dataset, documents, encoder, summary
 from tests.distributed.test_engines import cut_back
 from tests.runs import column, train, vloom, write_pairs

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from m4.config.file import load_run
-from m4.data.collate import Collator
+from m4.data.batching.collate import Collator
 from m4.parallel.engine import Losses
 from m4.training.callbacks import Callback
 from m4.training.preview import Preview

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from m4.data.collate import Collator
+from m4.data.batching.collate import Collator
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.packing import Piece, Row
 from m4.data.document import Document, Picture, Text
-from m4.data.encoding import DocumentEncoder
-from m4.data.order import Address
-from m4.data.packing import Piece, Row
 from m4.data.readers import open_dataset
+from m4.data.sampling.order import Address
 from m4.data.settings import DataSettings, Limits
 from m4.data.source import SourceSettings
 from m4.evaluation.reading import read_samples

@@ -7,24 +7,24 @@ from typing import Any, cast
 
 from m4.data.dataset import DATA_VERSION, Dataset, Shard
 from m4.data.document import BadRecord, Document
-from m4.data.fingerprints import fingerprint, whole_hash
-from m4.data.places import Place, expand
-from m4.data.readers import detect
-from m4.data.readers.fields import find_columns
-from m4.data.readers.finder import PictureFinder
-from m4.data.readers.locate import Located, locate
 from m4.data.readers.marks import document_marks, embed_images, has_signed_urls, image_marks, unsigned_hash
-from m4.data.readers.memory import fingerprint_of, whole_hash_of
-from m4.data.readers.prompts import with_answers
-from m4.data.readers.reading import reading
-from m4.data.readers.schemas import SCHEMAS, detect_schema
+from m4.data.readers.records.fields import find_columns
+from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.records.prompts import with_answers
+from m4.data.readers.records.reading import reading
+from m4.data.readers.records.schemas import SCHEMAS, detect_schema
+from m4.data.readers.records.usage import FieldUsage
 from m4.data.readers.shapes import open_shapes
 from m4.data.readers.shards import ListShard, RecordShard, UnreadableShard
-from m4.data.readers.split_rows import row_chooser
-from m4.data.readers.table import Options, Record, Table, UnreadableFile
-from m4.data.readers.usage import FieldUsage
+from m4.data.readers.tables import detect
+from m4.data.readers.tables.locate import Located, locate
+from m4.data.readers.tables.memory import fingerprint_of, whole_hash_of
+from m4.data.readers.tables.split_rows import row_chooser
+from m4.data.readers.tables.table import Options, Record, Table, UnreadableFile
 from m4.data.settings import DataSettings, Limits
 from m4.data.source import InMemory, SourceSettings
+from m4.data.storage.fingerprints import fingerprint, whole_hash
+from m4.data.storage.places import Place, expand
 from m4.errors import UsageError, check_is_whole, keeping_secret, suggestion
 from m4.urls import guarded, private_form, urls_among
 

@@ -12,10 +12,10 @@ from typing import IO
 from PIL import Image
 
 from m4.data.document import BadRecord, Document
-from m4.data.places import Place
-from m4.data.readers.finder import PictureFinder
-from m4.data.readers.memory import HASHED_RECORDS, hash_of
-from m4.data.readers.table import PICTURE_SUFFIXES, Record, Table, UnreadableFile
+from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.tables.memory import HASHED_RECORDS, hash_of
+from m4.data.readers.tables.table import PICTURE_SUFFIXES, Record, Table, UnreadableFile
+from m4.data.storage.places import Place
 from m4.errors import is_passing
 from m4.urls import Url, each_string, is_url, urls_among
 

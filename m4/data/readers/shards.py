@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from m4.data.dataset import Shard
 from m4.data.document import BadRecord, Document
-from m4.data.readers.finder import PictureFinder
-from m4.data.readers.record import Fields
-from m4.data.readers.table import Table
-from m4.data.readers.usage import FieldUsage
+from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.records.record import Fields
+from m4.data.readers.records.usage import FieldUsage
+from m4.data.readers.tables.table import Table
 
 
 @dataclass(eq=False)

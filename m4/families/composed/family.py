@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from m4.config.settings import RunSettings
-from m4.data.collate import Batch, Collator
-from m4.data.encoding import DocumentEncoder
-from m4.data.padding import padded_length
+from m4.data.batching.collate import Batch, Collator
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.padding import padded_length
+from m4.data.batching.tally import Tally
 from m4.data.source import SourceSettings
-from m4.data.tally import Tally
 from m4.families.composed.feature_cache import FeatureCache, open_cache
 from m4.families.composed.start import check_reloading, original_weights
 from m4.families.flops import FlopCounter, Flops

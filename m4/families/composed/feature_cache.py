@@ -17,7 +17,7 @@ from torch import Tensor
 
 from m4 import ownership
 from m4.config.settings import RunSettings
-from m4.data.pictures import PictureBytes
+from m4.data.batching.images import PictureBytes
 from m4.devices import send
 from m4.models import vision
 from m4.models.loading import shards

@@ -13,10 +13,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from m4.code import blamed
-from m4.data.collate import Batch, Collator
+from m4.data.batching.collate import Batch, Collator
+from m4.data.batching.packing import Piece, Row, Segment
 from m4.data.document import Document, Picture, Text
-from m4.data.order import Address
-from m4.data.packing import Piece, Row, Segment
+from m4.data.sampling.order import Address
 from m4.data.source import SourceSettings
 from m4.devices import send
 from m4.errors import UsageError

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from m4.data.collate import Batch, Collator
-from m4.data.cutting import Tokens
+from m4.data.batching.collate import Batch, Collator
+from m4.data.batching.cutting import Tokens
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.packing import Piece, Row, Segment
 from m4.data.document import BadRecord, Document, Picture, Turn, Video
-from m4.data.encoding import DocumentEncoder
-from m4.data.order import Address
-from m4.data.packing import Piece, Row, Segment
+from m4.data.sampling.order import Address
 from m4.data.settings import EncodingSettings
 from m4.families.stock.media import Shown, in_groups, joined
 from m4.families.stock.packing import Rows

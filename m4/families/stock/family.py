@@ -18,11 +18,11 @@ from m4.checkpoints.adapters import plain_name
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.compat.transformers import activation_checkpointing_on, attention_of, set_attention
 from m4.config.settings import RunSettings
-from m4.data.collate import Batch
+from m4.data.batching.collate import Batch
+from m4.data.batching.packing import Row, Segment
+from m4.data.batching.tally import Tally
 from m4.data.document import Document, Picture, Text, Turn
-from m4.data.packing import Row, Segment
 from m4.data.source import SourceSettings
-from m4.data.tally import Tally
 from m4.devices import send
 from m4.families.flops import Flops, StockFlops
 from m4.families.lora import add_lora

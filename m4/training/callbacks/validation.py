@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from m4.data.blind import swap_pictures
+from m4.data.batching.loader import sample_records
+from m4.data.batching.packing import Packer, Piece, Row
+from m4.data.batching.row_stream import describe_skips
+from m4.data.batching.tally import Tally
 from m4.data.dataset import Dataset, Skip
 from m4.data.document import Document
-from m4.data.lane import describe_skips
-from m4.data.loader import sample_records
-from m4.data.order import Address
-from m4.data.packing import Packer, Piece, Row
+from m4.data.sampling.order import Address
+from m4.data.sampling.spread import spread_records
 from m4.data.source import source_names
-from m4.data.spread import spread_records
-from m4.data.tally import Tally
 from m4.devices import send
 from m4.errors import Outage, UsageError, first_line
+from m4.evaluation.blind import swap_pictures
 from m4.evaluation.samples import Sample, with_examples
 from m4.parallel import ranks
 from m4.processing.images import thumbnail

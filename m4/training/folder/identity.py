@@ -8,12 +8,12 @@ from typing import Any
 
 from m4.code import own_name_of
 from m4.config.settings import RunSettings
-from m4.data.cache import Cache
-from m4.data.content import Content
 from m4.data.dataset import Dataset
-from m4.data.fingerprints import fingerprint
-from m4.data.places import Place
 from m4.data.source import SourceSettings
+from m4.data.storage.cache import Cache
+from m4.data.storage.content import Content
+from m4.data.storage.fingerprints import fingerprint
+from m4.data.storage.places import Place
 from m4.errors import UsageError
 from m4.models.config import CODE_KEYS
 from m4.models.settings import ModelSettings

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from m4.compat.transformers import set_attention
 from m4.config.settings import RunSettings
-from m4.data.packing import Row
+from m4.data.batching.packing import Row
 from m4.families.composed.start import first_model
 from m4.models.parts import trainable
 from m4.models.vloom import VLOOMForCausalLM

@@ -1,0 +1,123 @@
+"""From rows to one micro-batch, with everything that the model would otherwise ask the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.images import PictureBytes
+from m4.data.batching.packing import Row, Segment
+from m4.data.batching.padding import padded_length
+from m4.data.batching.tally import Tally
+from m4.data.settings import DataSettings
+from m4.data.source import SourceSettings
+from m4.models.layout import Layout
+from m4.models.loss import IGNORE_INDEX
+
+
+@dataclass
+class Batch:
+    # The model's keywords, but for the pictures.
+    inputs: dict[str, Any]
+    pictures: PictureBytes | None
+    # The source of each token, and -1 for padding.
+    sources: Tensor
+    tally: Tally
+
+    def losses_by_source(self, token_losses: Tensor) -> Tensor:
+        sums = token_losses.new_zeros(len(self.tally.epochs), dtype=torch.float64)
+        counted = token_losses.double().masked_fill(self.sources < 0, 0)
+        return sums.index_add_(0, self.sources.clamp(min=0).flatten(), counted.flatten())
+
+
+@dataclass(frozen=True)
+class Collator:
+    encoder: DocumentEncoder
+    settings: DataSettings
+    sources: list[SourceSettings]
+    # False for a model that cannot keep packed documents apart: each then gets a padded row of its own.
+    packs: bool = True
+    # True where attention costs no more in one long row, which needs no padding.
+    joins_rows: bool = False
+    # Takes input_ids, attention_mask, position_ids and labels.
+    lay_out: Callable[..., Layout] | None = None
+    hashes_pictures: bool = False
+    # For a model that must make the same calls in every micro-batch: a document with a picture, of no source.
+    filler: Segment | None = None
+
+    def __call__(self, rows: list[Row]) -> Batch:
+        """No documents give a row of padding, for a rank that has to keep step with the others."""
+        lines = self._lines(rows)
+        if self.filler and all(segment.pixels is None for line in lines for segment in line):
+            # Alone, it keeps its labels, since a mean over none is not a number. Nothing of it is counted.
+            lines.append([replace(self.filler, learned=self.filler.learned & (not lines))])
+        tokens, sources = self._tokens(lines)
+        inputs: dict[str, Any] = {name: torch.from_numpy(values) for name, values in tokens.items()}
+        if self.lay_out:
+            inputs["layout"] = self.lay_out(**inputs)
+        if any(source.loss_weight != 1 for source in self.sources):
+            inputs["loss_weights"] = torch.tensor([source.loss_weight for source in self.sources])[
+                torch.from_numpy(sources)
+            ]
+        views = [view for line in lines for segment in line if segment.pixels is not None for view in segment.pixels]
+        times = [time for line in lines for segment in line for time in segment.times]
+        pictures = PictureBytes.of(views, times, hashed=self.hashes_pictures) if views else None
+        return Batch(inputs, pictures, torch.from_numpy(sources), self._tally(rows, sources, tokens["labels"]))
+
+    def _lines(self, rows: list[Row]) -> list[list[Segment]]:
+        """The documents of each row of the tensors."""
+        settings, segments = self.settings, [segment for row in rows for segment in row.segments]
+        if not self.packs:
+            return [[segment] for segment in segments]
+        if (
+            segments
+            and self.joins_rows
+            and (settings.packing or settings.padding_free)
+            and not (settings.pad_to_length or settings.pad_to_multiple_of)
+        ):
+            return [segments]
+        return [row.segments for row in rows if row.segments]
+
+    def _tokens(self, lines: list[list[Segment]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        settings, lengths = self.settings, [sum(len(segment.ids) for segment in line) for line in lines]
+        longest = max([2, *lengths])
+        length = max(longest, padded_length(longest, settings.pad_to_length, settings.pad_to_multiple_of))
+        ids = np.full((max(1, len(lines)), length), self.encoder.pad_id, dtype=np.int64)
+        labels, sources, positions = np.full_like(ids, IGNORE_INDEX), np.full_like(ids, -1), np.zeros_like(ids)
+        mask = np.zeros_like(ids)
+        for index, line in enumerate(lines):
+            start = length - lengths[index] if settings.padding_side == "left" else 0
+            for segment in line:
+                span = slice(start, start + len(segment.ids))
+                ids[index, span], sources[index, span] = segment.ids, segment.source
+                labels[index, span] = np.where(segment.learned, segment.ids, IGNORE_INDEX)
+                positions[index, span] = np.arange(len(segment.ids)) if segment.positions is None else segment.positions
+                mask[index, span] = 1
+                start = span.stop
+        mask[:, 0] |= not lines
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "labels": labels}, sources
+
+    def _tally(self, rows: list[Row], sources: np.ndarray, labels: np.ndarray) -> Tally:
+        """Tokens are counted in the tensors, so that the log says what the model got."""
+        tally = Tally.empty(len(self.sources))
+        for name, counted in (("tokens", sources >= 0), ("learned_tokens", (sources >= 0) & (labels != IGNORE_INDEX))):
+            tally.counts[name] += np.bincount(sources[counted], minlength=len(self.sources))
+        for segment in (segment for row in rows for segment in row.segments):
+            tally.counts["documents"][segment.source] += not segment.continues
+            tally.counts["cuts"][segment.source] += segment.cuts
+            tally.counts["cut_tokens"][segment.source] += segment.cut_tokens
+            tally.counts["images"][segment.source] += 0 if segment.pixels is None else len(segment.pixels)
+            tally.epochs[segment.source] = max(tally.epochs[segment.source], segment.epoch + 1)
+        tally.lengths = [len(segment.ids) for row in rows for segment in row.segments]
+        tally.skips = [skip for row in rows for skip in row.skips]
+        for skip in tally.skips:
+            tally.counts["skipped"][skip.source] += 1
+        for name in ("read", "undecodable", "cuts", "cut_tokens"):
+            for source, count in (item for row in rows for item in getattr(row, name).items()):
+                tally.counts[name][source] += count
+        tally.positions = sources.size
+        return tally

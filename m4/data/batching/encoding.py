@@ -1,0 +1,133 @@
+"""From a document to token ids and labels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from m4.data.batching.cutting import Tokens, as_trees, cut, join, whole_turns
+from m4.data.document import BadRecord, Document, Picture, Text, Turn, Video
+from m4.data.settings import EncodingSettings
+from m4.models.views import STILL
+from m4.processing import chat
+from m4.processing.images import load_image
+from m4.processing.spans import Span, SpanTokenizer
+
+
+class DocumentEncoder:
+    def __init__(self, processor: Any, settings: EncodingSettings) -> None:
+        self.settings = settings
+        self.processor = processor
+        self.images = processor.image_processor
+        self.markup = processor.markup
+        self.tokenize = SpanTokenizer(processor.tokenizer, processor.content_tokens)
+        self.pad_id: int = processor.tokenizer.pad_token_id
+        # False for a model that has to run each of a picture's samples whole.
+        self.shares_pictures = True
+
+    @property
+    def takes_videos(self) -> bool:
+        return True
+
+    def pieces(self, document: Document) -> list[Tokens]:
+        """The document in pieces of at most `seq_len`; only those with something to learn."""
+        document.check(self.settings.max_pictures, self.settings.max_characters)
+        seq_len = self.settings.longest_row
+        if document.samples:
+            pieces = [piece for sample in document.separate() for piece in self.pieces(sample)]
+            image_id = self.processor.image_token_id
+            return as_trees(pieces, image_id, seq_len, self.settings.packed_row) if self.shares_pictures else pieces
+        runs = self.runs(document)
+        if document.is_chat:
+            pieces = [whole_turns(runs, seq_len)]
+        else:
+            start = [runs[0][:1]] if self.processor.start else []
+            rest = [runs[0][len(start) :], *runs[1:]] if start else runs
+            pieces = list(cut(rest, start, seq_len))
+        if not (kept := [piece for piece in pieces if piece.learned.any()]):
+            raise BadRecord("It has nothing to learn.")
+        return [replace(kept[0], cuts=1), *kept[1:]] if len(pieces) > 1 else kept
+
+    def whole(self, document: Document) -> Tokens:
+        """The document however long it is. One with nothing learned is a prompt, and is left open."""
+        return join(self.runs(document))
+
+    def pixels(self, picture: Picture) -> np.ndarray:
+        """(views, 3, height, width) bytes."""
+        if isinstance(picture, Video):
+            return self.images.fit_frames(self._sampled(picture).each_frame(self.settings.max_pixels)).numpy()
+        enough = self.images.smallest_edge if self.settings.fast_jpeg else None
+        return self.images.fit(load_image(picture.content(), self.settings.max_pixels, enough)).numpy()
+
+    def decoded(self, tokens: Tokens) -> Any:
+        """All of its pictures' views, as (3, height, width) bytes, in one array if they have one shape."""
+        pixels = [self.pixels(picture) for picture in tokens.pictures]
+        is_even = len({views.shape[1:] for views in pixels}) == 1
+        return np.concatenate(pixels) if is_even else [view for views in pixels for view in views]
+
+    def times(self, pictures: Sequence[Picture]) -> tuple[float, ...]:
+        """Those of the frames, for a model that is told them beside the text."""
+        clips = (each.clip.times if isinstance(each, Video) and each.clip else (STILL,) for each in pictures)
+        return tuple(time for times in clips for time in times) if self.markup.joins_frames else ()
+
+    def _sampled(self, video: Video) -> Video:
+        limits = self.settings
+        return video if video.clip else video.sampled(self.images.settings, limits.max_pixels, limits.max_video_seconds)
+
+    def _all_written(self, pictures: list[Picture]) -> list[tuple[Picture, str]]:
+        return [self._written(picture) for picture in pictures]
+
+    def _written(self, picture: Picture) -> tuple[Picture, str]:
+        if isinstance(picture, Video):
+            video = self._sampled(picture)
+            assert video.clip
+            return video, self.markup.of_clip(video.clip, self.images.grid(video.clip.size))
+        needs_grid = self.markup.needs_grid
+        return picture, self.markup.of(
+            self.images.grid(picture.size(self.settings.max_pixels)) if needs_grid else (0, 0)
+        )
+
+    def _spans(self, document: Document) -> list[Span | None]:
+        """None stands for a picture."""
+        parts = [
+            Span(part.text, learned=part.learned)
+            if isinstance(part, Text)
+            else chat.Opening(part.role, part.extras, part.learned, part.tools)
+            if isinstance(part, Turn)
+            else chat.CLIP
+            if isinstance(part, Video) and document.is_chat
+            else None
+            for part in document.parts
+        ]
+        if document.is_chat:
+            return chat.chat_spans(self.processor, self.tokenize, parts)
+        spans = [part for part in parts if not isinstance(part, chat.Opening)]
+        if any(span and span.learned for span in spans):
+            spans.append(Span(self.processor.tokenizer.eos_token or "", markup=True, learned=True))
+        return [Span(self.processor.start, markup=True), *spans]
+
+    def runs(self, document: Document) -> list[Tokens]:
+        """The text between pictures, and each picture with both of its boundaries."""
+        spans: list[Span] = []
+        pictures, remaining = {}, iter(self._all_written(document.pictures))
+        for span in self._spans(document):
+            if span is None:
+                pictures[len(spans)], written = next(remaining)
+                span = Span(written, markup=True)
+            spans.append(span)
+        ids, owners = self.tokenize(spans)
+        if not np.isin(owners[ids == self.processor.image_token_id], list(pictures)).all():
+            raise BadRecord("Its text contains what this tokenizer can only read as an image token.")
+        whole = Tokens(ids, np.array([span.learned for span in spans])[owners])
+        runs, done = [], 0
+        for number, picture in pictures.items():
+            first, end = np.searchsorted(owners, [number, number + 1])
+            runs += [
+                whole[done:first],
+                replace(whole[first:end], pictures=(picture,), shares_boundary=self.markup.shares_boundary),
+            ]
+            done = end
+            if isinstance(picture, Video) and not self.markup.joins_frames:
+                runs[-1] = replace(runs[-1], ends_with_text=True)
+        return [run for run in (*runs, whole[done:]) if len(run)] or [whole]

@@ -1,0 +1,153 @@
+"""One rank's micro-batches, step after step, made in this process or in workers."""
+
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from m4.data.batching.collate import Batch, Collator
+from m4.data.batching.packing import Row
+from m4.data.batching.row_stream import Cursor, Feed, Lane
+from m4.data.batching.workers import Workers
+from m4.data.dataset import Dataset
+from m4.data.sampling.order import Address, shuffled
+from m4.devices import map_leaves
+from m4.errors import Outage, UsageError, first_line, is_passing
+
+
+class _Shipped(NamedTuple):
+    """A tensor as an array, because every tensor that leaves a worker holds a file descriptor."""
+
+    array: np.ndarray
+
+
+@dataclass
+class Share:
+    """What one worker adds to a step: the micro-batches of which it has every row, and its other rows by lane."""
+
+    batches: dict[int, Batch]
+    rows: dict[int, Row]
+    cursors: dict[int, Cursor]
+
+    def shipped(self) -> "Share":
+        return replace(self, batches=map_leaves(self.batches, Tensor, lambda tensor: _Shipped(tensor.numpy())))
+
+    def landed(self) -> "Share":
+        return replace(self, batches=map_leaves(self.batches, _Shipped, lambda sent: torch.from_numpy(sent.array)))
+
+    def pin_memory(self) -> "Share":
+        """torch's loader calls this in a thread of its own."""
+        return replace(self, batches=map_leaves(self.landed().batches, Tensor, Tensor.pin_memory))
+
+
+@dataclass
+class Lanes(IterableDataset[Share | Exception]):
+    feed: Feed
+    collate: Collator
+    # The lanes to run, and where each starts.
+    cursors: dict[int, Cursor | None]
+    # The lanes of each micro-batch. A rank with fewer rows than the others has some with none.
+    micro_batches: list[list[int]]
+
+    def __iter__(self) -> Iterator[Share | Exception]:
+        worker = get_worker_info()
+        mine = self._dealt(worker.id, worker.num_workers) if worker else list(self.cursors)
+        whole = {n: group for n, group in enumerate(self.micro_batches) if group and set(group) <= set(mine)}
+        try:
+            lanes = {index: Lane(self.feed, self.collate.encoder, index, self.cursors[index]) for index in mine}
+            while True:
+                rows = {index: lane.next_row() for index, lane in lanes.items()}
+                batches = {n: self.collate([rows.pop(index) for index in group]) for n, group in whole.items()}
+                share = Share(batches, rows, {index: lane.cursor for index, lane in lanes.items()})
+                yield share.shipped() if worker else share
+        # Raised in a worker, these would arrive wrapped in a traceback.
+        except UsageError as error:
+            yield error
+        except OSError as error:
+            yield (Outage if is_passing(error) else UsageError)(f"Cannot read the training data: {first_line(error)}")
+
+    def _dealt(self, worker: int, workers: int) -> list[int]:
+        """Whole micro-batches, unless there are too few of them to keep every worker decoding pictures."""
+        groups = [group for group in self.micro_batches if group]
+        if len(groups) < workers:
+            return list(self.cursors)[worker::workers]
+        return [lane for group in groups[worker::workers] for lane in group]
+
+
+class Loader:
+    """`cursors` stand after the last step that was taken, however far the loader has looked ahead."""
+
+    def __init__(self, lanes: Lanes, workers: int, *, pinned: bool = False) -> None:
+        self.cursors = dict(lanes.cursors)
+        self._lanes, self._workers = lanes, min(workers, len(self.cursors))
+        self._ready: Share | Exception | None = None
+        self._shares: Any = iter(lanes)
+        if self._workers:
+            self._shares = Workers(
+                DataLoader(
+                    lanes,
+                    batch_size=None,
+                    num_workers=self._workers,
+                    collate_fn=_unchanged,
+                    pin_memory=pinned,
+                    worker_init_fn=_leave_signals_to_the_trainer,
+                    multiprocessing_context="fork",
+                    generator=torch.Generator(),
+                )
+            )
+
+    def __next__(self) -> list[Batch]:
+        step, self._ready = self._ready or self._gather(), None
+        if isinstance(step, Exception):
+            raise step
+        self.cursors = dict(step.cursors)
+        return [step.batches[number] for number in sorted(step.batches)]
+
+    def look_ahead(self) -> None:
+        """Get the next step ready now, while the device is busy. An error in it waits for its turn."""
+        self._ready = self._ready or self._gather()
+
+    def close(self) -> None:
+        if self._workers:
+            self._shares.close()
+
+    def _gather(self) -> Share | Exception:
+        step = Share({}, {}, {})
+        # Workers answer in turn, each with its lanes.
+        for _ in range(max(1, self._workers)):
+            try:
+                share = next(self._shares)
+            except Exception as error:
+                return error
+            if isinstance(share, Exception):
+                return share
+            step = Share(step.batches | share.landed().batches, step.rows | share.rows, step.cursors | share.cursors)
+        for number, group in enumerate(self._lanes.micro_batches):
+            if number not in step.batches:
+                step.batches[number] = self._lanes.collate([step.rows.pop(lane) for lane in group])
+        return step
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def sample_records(dataset: Dataset, count: int, seed: int = 0) -> Iterator[Address]:
+    """Up to `count` records, the same ones every time, from as few shards as hold them."""
+    chance = np.random.default_rng(seed)
+    for number in chance.permutation(dataset.num_shards).tolist():
+        chosen = np.sort(shuffled(dataset.shard(number), chance)[:count]).tolist()
+        yield from (Address(0, number, record) for record in chosen)
+        count -= len(chosen)
+        if not count:
+            return

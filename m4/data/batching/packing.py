@@ -1,0 +1,145 @@
+"""Filling rows with pieces of documents."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from m4.data.batching.cutting import Tokens, TooLong
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.dataset import Skip
+from m4.data.document import Document
+from m4.data.sampling.order import Address
+from m4.errors import UsageError, first_line
+
+# How many pieces are looked through for one that fills the end of a row.
+LOOKAHEAD = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    tokens: Tokens
+    source: int
+    address: Address
+    origin: str
+    # Which of its document's pieces this is.
+    number: int
+
+    def decoded(self, encoder: DocumentEncoder) -> "Segment":
+        tokens, place = self.tokens, (self.source, self.address, self.origin, self.number > 0)
+        views, times = encoder.decoded(tokens) if tokens.pictures else None, encoder.times(tokens.pictures)
+        cuts = tokens.cuts, tokens.cut_tokens
+        return Segment(tokens.ids, tokens.learned, views, *place, *cuts, tokens.positions, times)
+
+
+@dataclass
+class Segment:
+    """A piece as it goes to the model: its pictures decoded by `DocumentEncoder.decoded`.
+
+    Arrays, because every tensor that leaves a worker holds a file descriptor.
+    """
+
+    ids: np.ndarray
+    learned: np.ndarray
+    pixels: Any
+    source: int
+    address: Address
+    origin: str
+    # It is not its document's first piece.
+    continues: bool
+    cuts: int
+    cut_tokens: int
+    positions: np.ndarray | None = None
+    times: tuple[float, ...] = ()
+
+    @property
+    def epoch(self) -> int:
+        return self.address.epoch
+
+
+@dataclass
+class Row:
+    segments: list[Segment] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+    # How many records of each source were read while it was filled. Some of them wait for later rows.
+    read: Counter[int] = field(default_factory=Counter)
+    # How many of the skips were found only when a picture was decoded.
+    undecodable: Counter[int] = field(default_factory=Counter)
+    # How many of the skips were too long, and what would have been learned of them.
+    cuts: Counter[int] = field(default_factory=Counter)
+    cut_tokens: Counter[int] = field(default_factory=Counter)
+
+
+class Packer:
+    """Takes pieces in their order while they fit, then the longest of the next few that still do.
+
+    A row's first piece always fits, so one that is longer than `pack_len` has a row to itself.
+    """
+
+    def __init__(self, encoder: DocumentEncoder, draw: Callable[[Row], list[Piece] | None]) -> None:
+        """`draw` gives the next document's pieces, none if it skipped one, and None when there are no more."""
+        self.encoder, self.draw = encoder, draw
+        self.pending: list[Piece] = []
+
+    def pieces(self, read: Callable[[], Document], source: int, address: Address, origin: str, row: Row) -> list[Piece]:
+        """A record's pieces; a bad record has none, and is noted in `row`."""
+        row.read[source] += 1
+        try:
+            pieces = self.encoder.pieces(read().in_epoch(address.epoch))
+        except UsageError as error:
+            row.skips.append(Skip(origin, first_line(error), source))
+            if isinstance(error, TooLong):
+                row.cuts[source] += 1
+                row.cut_tokens[source] += error.learned_tokens
+            return []
+        return [Piece(tokens, source, address, origin, number) for number, tokens in enumerate(pieces)]
+
+    def next_row(self) -> Row:
+        row, room = Row(), self.encoder.settings.packed_row
+        while piece := self._take(row, room):
+            if (segment := self._decoded(piece, row)) is None:
+                continue
+            row.segments.append(segment)
+            room -= len(piece.tokens)
+            if not self.encoder.settings.packing or room < 2:
+                break
+        return row
+
+    def skip_to_a_good_piece(self, row: Row) -> None:
+        """Afterwards, if any piece is left, the next row will not be empty."""
+        self._fill(row, 1)
+        while self.pending and self._decoded(self.pending[0], row) is None:
+            self._fill(row, 1)
+
+    def _decoded(self, piece: Piece, row: Row) -> Segment | None:
+        """If a picture is bad, the rest of its record is dropped, and noted in `row`."""
+        try:
+            return piece.decoded(self.encoder)
+        except UsageError as error:
+            row.skips.append(Skip(piece.origin, first_line(error), piece.source))
+            row.undecodable[piece.source] += 1
+            record = piece.source, piece.address
+            self.pending = [other for other in self.pending if (other.source, other.address) != record]
+            return None
+
+    def _take(self, row: Row, room: int) -> Piece | None:
+        self._fill(row, 1)
+        if self.pending and (not row.segments or len(self.pending[0].tokens) <= room):
+            return self.pending.pop(0)
+        self._fill(row, LOOKAHEAD)
+        epoch_of = {piece.source: piece.address.epoch for piece in reversed(self.pending)}
+        # A source's next epoch waits until nothing of this one fits.
+        best = max(
+            (piece for piece in self.pending if len(piece.tokens) <= room),
+            key=lambda piece: (epoch_of[piece.source] - piece.address.epoch, len(piece.tokens)),
+            default=None,
+        )
+        if best is not None:
+            self.pending.remove(best)
+        return best
+
+    def _fill(self, row: Row, count: int) -> None:
+        while len(self.pending) < count and (pieces := self.draw(row)) is not None:
+            self.pending += pieces

@@ -1,0 +1,136 @@
+"""Reading a source before training does: what is in it, and what is wrong with it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.packing import Row
+from m4.data.batching.row_stream import describe_skips
+from m4.data.dataset import Dataset, Shard, Skip
+from m4.data.document import BadRecord, Document, Video
+from m4.data.sampling.order import shuffled
+from m4.data.settings import Limits
+from m4.errors import UsageError, first_line
+
+RECORDS_AT_ONCE = 64
+SHARDS_TRIED, RECORDS_TRIED = 10, 200
+
+
+def spread(counts: Counter[int]) -> dict[str, int] | None:
+    """A distribution, from how often each value occurs."""
+    if not counts:
+        return None
+    values = sorted(counts)
+    cumulative = np.cumsum([counts[value] for value in values])
+    quantiles = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+    return {name: values[int(np.searchsorted(cumulative, share * cumulative[-1]))] for name, share in quantiles.items()}
+
+
+@dataclass
+class Findings:
+    format: str
+    shards: int
+    counts: Counter[str] = field(default_factory=Counter)
+    values: dict[str, Counter[int]] = field(default_factory=dict)
+    problems: list[Skip] = field(default_factory=list)
+
+    def note(self, name: str, *values: int) -> None:
+        self.values.setdefault(name, Counter()).update(values)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "shards": self.shards,
+            **{"documents": 0, "images": 0} | self.counts,
+            "skipped": len(self.problems),
+            "distributions": {name: spread(counts) for name, counts in self.values.items() if counts},
+            "problems": [problem.as_json() for problem in self.problems],
+        }
+
+
+def check_source(
+    dataset: Dataset, limits: Limits, encoder: DocumentEncoder | None = None, limit: int | None = None
+) -> dict[str, Any]:
+    """Every picture is decoded. With an encoder, tokens and cuts are counted too."""
+    findings = Findings(dataset.format, dataset.num_shards)
+
+    def decoded(record: Document | BadRecord) -> list[tuple[int, int]] | UsageError:
+        try:
+            if isinstance(record, BadRecord):
+                raise record
+            record.check(limits.max_pictures, limits.max_characters)
+            return [picture.stills(limits.max_pixels, limits.max_video_seconds)[0].size for picture in record.pictures]
+        except UsageError as error:
+            return error
+
+    for (origin, record), sizes in _in_threads(decoded, islice(dataset.records(), limit)):
+        try:
+            if isinstance(sizes, UsageError):
+                raise sizes
+            pieces = encoder.pieces(record) if encoder else []
+        except UsageError as error:
+            findings.problems.append(Skip(origin, first_line(error)))
+            continue
+        videos = sum(isinstance(picture, Video) for picture in record.pictures)
+        findings.counts += Counter(documents=1, images=len(sizes) - videos, videos=videos, samples=len(record.samples))
+        findings.note("characters", len(record.text))
+        findings.note("pictures", len(sizes))
+        findings.note("picture_width", *(width for width, _ in sizes))
+        findings.note("picture_height", *(height for _, height in sizes))
+        if pieces:
+            findings.note("tokens", sum(map(len, pieces)))
+            findings.counts.update(
+                tokens=sum(map(len, pieces)),
+                learned_tokens=sum(int(piece.learned.sum()) for piece in pieces),
+                documents_continued=int(len(pieces) > 1),
+                chats_shortened=int(any(piece.cut_tokens for piece in pieces)),
+                cut_tokens=sum(piece.cut_tokens for piece in pieces),
+            )
+    return findings.report() | {"fields": dataset.fields()}
+
+
+def packing_fill(rows: list[Row], pack_len: int) -> float:
+    return fmean(min(1, sum(len(segment.ids) for segment in row.segments) / pack_len) for row in rows)
+
+
+def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Pillow decodes without the interpreter's lock."""
+    with ThreadPoolExecutor() as pool:
+        while group := list(islice(records, RECORDS_AT_ONCE)):
+            yield from zip(group, pool.map(work, [record for _, record in group]), strict=True)
+
+
+def find_usable_record(name: str, dataset: Dataset, use: Callable[[Document], None]) -> None:
+    """Refuse a source in which `use` fails on every record of a sample. It is judged more closely as it is read."""
+    skips = []
+    for shard, index in _sample(dataset):
+        try:
+            return use(shard.read(index))
+        except UsageError as error:
+            skips.append(Skip(shard.origin(index), first_line(error)))
+    raise UsageError(f"{name} has no usable document among the {len(skips)} that were tried.{describe_skips(skips)}")
+
+
+def find_video(dataset: Dataset) -> str | None:
+    """The origin of a record with a video, if a sample has one."""
+    for shard, index in islice(_sample(dataset), RECORDS_TRIED):
+        with suppress(UsageError):
+            if any(isinstance(part, Video) for part in shard.read(index).parts):
+                return shard.origin(index)
+    return None
+
+
+def _sample(dataset: Dataset) -> Iterator[tuple[Shard, int]]:
+    chance = np.random.default_rng(0)
+    # The first shard is open already.
+    for number in dict.fromkeys([0, *chance.permutation(dataset.num_shards)[:SHARDS_TRIED].tolist()]):
+        shard = dataset.shard(number)
+        yield from ((shard, index) for index in np.sort(shuffled(shard, chance)[:RECORDS_TRIED]).tolist())

@@ -1,0 +1,138 @@
+"""Finding a record's fields under the names that people give them."""
+
+import re
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from m4.data.readers.tables.table import PICTURE_SUFFIXES, Options, Record
+from m4.errors import UsageError, suggestion
+from m4.processing.video import VIDEO_SUFFIXES
+
+# For each role, its usual names, the likeliest first.
+NAMES = {
+    "image": (
+        "image file_name filename filepath file_path image_path image_file img jpg png webp jpeg images path "
+        "image_url url"
+    ),
+    "text": "text caption captions txt sentence sentences description title label content",
+    "texts": "texts",
+    "images": "images image file_names file_name",
+    "video": "videos video video_path video_file mp4 webm clip frames",
+    "conversations": "conversations conversation",
+    "messages": "messages",
+    "prompt": "prompt",
+    "completion": "completion",
+    "question": "question query",
+    "answer": "answers answer",
+    "choices": "choices options",
+    "instruction": "instruction query question prompt problem input",
+    "input": "input",
+    "output": "output response",
+    "history": "history",
+    "system": "system system_prompt",
+    "tools": "tools functions",
+    "text_list": "text_list",
+    "image_info": "image_info",
+}
+KNOWN = {name for names in NAMES.values() for name in names.split()}
+# Mapping the answer to one of these says how it names an option.
+ANSWER_FORMS = {f"answer_{form}": form for form in ("letter", "text", "index", "number")}
+_SINCE_VERSION_3 = {
+    "answer": "correct_choice_idx answer_index answer_idx correct_answer correct_option",
+    "choices": "candidates answer_choices",
+    "hint": "hint",
+    "video_start": "video_start",
+    "video_end": "video_end",
+}
+_ROLES = list(NAMES | _SINCE_VERSION_3 | ANSWER_FORMS)
+_ANSWERING = ("output", "completion", "messages", "conversations", "texts")
+_ANY_FILE = ("url", "path", "filename", "filepath", "file_path")
+
+
+@lru_cache(4096)
+def field_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def looks_like_picture(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(looks_like_picture, value))
+    if isinstance(value, str):
+        return value.strip().lower().partition("?")[0].endswith(PICTURE_SUFFIXES + VIDEO_SUFFIXES) or value.startswith(
+            "data:image/"
+        )
+    return (
+        isinstance(value, bytes | Path | Image.Image)
+        or callable(value)
+        or (isinstance(value, dict) and "bytes" in value)
+    )
+
+
+def nested_questions(record: Record) -> tuple[str, Record] | None:
+    """The field that holds a record's questions with their answers, as in PixMo, and a list for each of its keys."""
+    if "question" in record:
+        return None
+    for name in ("questions", "qa", "qas", "qa_pairs"):
+        if isinstance(value := record.get(name), list) and all(isinstance(entry, dict) for entry in value):
+            keys = dict.fromkeys(key for entry in value for key in entry)
+            value = {key: [entry.get(key) for entry in value] for key in keys}
+        if isinstance(value, dict) and "question" in value:
+            return name, {key: own for key, own in value.items() if key not in record or "answer" in key}
+    return None
+
+
+def _is_url(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith(("http://", "https://"))
+
+
+def find_columns(records: list[Record], options: Options) -> dict[str, str]:
+    """Which field plays each role, judging by a source's first records."""
+    present = {field_name(name) for record in records for name in record}
+    columns: dict[str, str] = {}
+    for role, names in [*NAMES.items(), *(_SINCE_VERSION_3.items() if options.data_version >= 3 else ())]:
+        if found := next((name for name in names.split() if name in present), None):
+            columns.setdefault(role, found)
+    # A-OKVQA's name says that it is an index.
+    if columns.get("answer") == "correct_choice_idx" and not options.source.columns.keys() & {"answer", *ANSWER_FORMS}:
+        columns["answer_index"] = columns["answer"]
+    if columns.get("instruction") == "input":
+        del columns["input"]
+    # ChartQA's way.
+    if "question" in columns and not {"answer", "output"} & columns.keys() and columns.get("text") == "label":
+        columns["answer"] = columns.pop("text")
+    # A sentence or a page's address may end in .png too, so a field is judged by most of its values.
+    votes: Counter[str] = Counter()
+    for name, value in (item for record in records for item in record.items() if item[1]):
+        votes[field_name(name)] += 1 if looks_like_picture(value) else -1
+    pictorial = {name for name, lead in votes.items() if lead > 0 and name != columns.get("text")}
+    # Beside a picture, `video` may only say where that is from. `frames` may be a count.
+    is_sure = columns.get("video", "").startswith("video") and not pictorial - {columns.get("video")}
+    if options.data_version == 1 or not (is_sure or columns.get("video") in pictorial):
+        columns.pop("video", None)
+    pictorial -= {columns.get("video", ""), field_name(options.source.columns.get("video", ""))}
+    # img2dataset keeps the address beside what it fetched from there.
+    addresses = {field_name(name) for record in records for name, value in record.items() if _is_url(value)}
+    pictorial = pictorial - addresses or pictorial
+    # A name may mislead: plain text has a `url` too, and pictures may be under any name.
+    if columns.get("image") not in pictorial:
+        if len(pictorial) == 1:
+            columns["image"] = columns["images"] = pictorial.pop()
+        elif pictorial and not {"image", "images"} & options.source.columns.keys():
+            raise UsageError(
+                f"Several fields hold pictures: {sorted(pictorial)}. Choose one with columns: {{image: NAME}}."
+            )
+        elif columns.get("image") in _ANY_FILE and columns.get("text") in ("text", "content"):
+            del columns["image"]
+    for role, name in options.source.columns.items():
+        if role not in _ROLES:
+            raise UsageError(f"columns: {role!r} is not one of {_ROLES}.{suggestion(role, _ROLES)}")
+        if field_name(name) not in present:
+            raise UsageError(f"columns: {options.source.path} has no field {name!r}. It has {sorted(present)}.")
+        columns |= dict.fromkeys(("image", "images") if role in ("image", "images") else [role], field_name(name))
+        if role in ANSWER_FORMS and field_name(name) not in map(columns.get, _ANSWERING):
+            columns["answer"] = field_name(name)
+    return columns

@@ -1,0 +1,132 @@
+"""Finding a record's pictures and videos where they lie."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from m4.data.document import BadRecord, Picture, Video, named
+from m4.data.readers.records.fields import field_name, looks_like_picture
+from m4.data.readers.tables.table import PICTURE_SUFFIXES, Options, Record, Table
+from m4.data.storage import remote
+from m4.data.storage.places import Place
+from m4.processing.video import VIDEO_SUFFIXES
+from m4.urls import Url, private_form, split_query
+
+
+class PictureFinder:
+    """Turns whatever stands for a picture in one table's records into a `Picture`."""
+
+    def __init__(self, table: Table, columns: dict[str, str], options: Options) -> None:
+        self.table, self.columns, self.options = table, columns, options
+
+    def all_in(self, value: Any) -> list[Picture]:
+        values = value if isinstance(value, list) else [value]
+        return [self.one(entry) for entry in values if entry is not None and entry != ""]
+
+    def one(self, value: Any) -> Picture:
+        """A video if its name says so."""
+        name = value.get("path") or value.get("url") if isinstance(value, dict) else value
+        is_video = isinstance(name, str | Path) and str(name).strip().lower().partition("?")[0].endswith(VIDEO_SUFFIXES)
+        return self.video(value) if is_video else self._found(value)
+
+    def video(self, value: Any) -> Video:
+        """A file, a list of frames, or a folder of them."""
+        if isinstance(value, str) and "://" not in value and "\0" not in value and not self.root.is_remote:
+            folder = self.root / value.strip().replace("\\", "/")
+            if value.strip() and os.path.isdir(folder.url):  # noqa: PTH112 (it takes names that are too long)
+                names = (name for name in folder.walk() if name.lower().endswith(PICTURE_SUFFIXES))
+                return Video([Path(folder.url, name) for name in sorted(names, key=_numbers_by_value)])
+        if isinstance(value, list):
+            frames = [self._found(frame) for frame in value]
+            return Video(lambda: [frame.content() for frame in frames])
+        return Video(self._found(value).source)
+
+    def _found(self, value: Any) -> Picture:
+        if isinstance(value, dict):
+            value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
+        if isinstance(value, bytes | Path | Image.Image) or callable(value):
+            return Picture(value)
+        if not isinstance(value, str) or "\0" in value:
+            raise BadRecord(f"{value!r:.60} is neither a picture nor the path of one.")
+        name = value.strip()
+        if name.startswith("data:"):
+            try:
+                return Picture(base64.b64decode(name.partition(",")[2]))
+            except (binascii.Error, ValueError):
+                raise BadRecord("Its picture is not valid base64.") from None
+        if "://" in name:
+            if not (self.options.source.fetch_urls and name.startswith(("http://", "https://"))):
+                raise BadRecord(
+                    f"Its picture is the URL {Url(name):.100}. Download the pictures, or set fetch_urls: true."
+                )
+            return Picture(named(name, partial(self._fetch, Url(name))))
+        place = self.root / name.replace("\\", "/")
+        if place.is_remote:
+            return Picture(named(name, partial(_read_remote, place)))
+        if not place.is_file():
+            # It may be a signed URL without its host.
+            raise BadRecord(f"{split_query(place.url)[0]} does not exist.")
+        return Picture(Path(place.url))
+
+    @cached_property
+    def root(self) -> Place:
+        """Beside the table, or where COCO and LLaVA usually keep their pictures."""
+        if root := self.options.source.image_root:
+            return Place(os.path.expanduser(private_form(root)))  # noqa: PTH111 (it may be a URL)
+        here, stem = self.table.place.parent, self.table.place.name.partition(".")[0]
+        folders = ["images", "Images", "videos", stem, *re.findall(r"(?:train|val|test)\d*", stem)]
+        guesses = [here, *(here / name for name in folders), here.parent, *(here.parent / name for name in folders)]
+        names = list(islice((name for record in self.table.head() for name in self.names_in(record)), 40))
+
+        def has(place: Place) -> bool:
+            return place.is_file() or ("video" in self.columns and not place.suffix and place.is_dir())
+
+        return next((guess for guess in guesses if any(has(guess / name) for name in names if name)), here)
+
+    def names_in(self, record: Record) -> Iterator[str]:
+        """The paths of the files that a record names, from `root`."""
+        nested = [self.columns.get(role) for role in ("messages", "conversations", "prompt", "image_info")]
+        for name, value in ((field_name(key), value) for key, value in record.items()):
+            is_direct = name in map(self.columns.get, ("image", "images", "video"))
+            for text in _strings_in(value) if is_direct or name in nested else ():
+                if "://" not in text and len(text) < 1000 and (is_direct or looks_like_picture(text)):
+                    yield text.strip().replace("\\", "/")
+
+    def _fetch(self, url: Url) -> bytes:
+        try:
+            data = remote.fetch_image(url, self.options.limits.max_record_bytes)
+        except OSError as error:
+            raise BadRecord(f"{error!s:.400}") from None
+        self.options.check_size(len(data))
+        return data
+
+
+def _numbers_by_value(name: str) -> list[str]:
+    """So that frame 10 comes after frame 9."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    if isinstance(value, Path):
+        yield str(value.absolute())
+    if isinstance(value, dict) and value.get("bytes"):
+        return
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _strings_in(inner)
+
+
+def _read_remote(place: Place) -> bytes:
+    try:
+        return place.read()
+    except FileNotFoundError:
+        raise BadRecord(f"{place} does not exist.") from None

@@ -1,0 +1,110 @@
+"""One record's values, by the role that each plays."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from m4.data.document import BadRecord, Picture
+from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.tables.table import PICTURE_SUFFIXES, Record
+
+
+@dataclass(frozen=True)
+class Fields:
+    # Its keys are as `field_name` gives them.
+    record: Record
+    columns: dict[str, str]
+    finder: PictureFinder
+    # The fields that were asked for, and those of a chat's messages that nothing asks for.
+    used: set[str] = field(default_factory=set)
+    passed_over: Record = field(default_factory=dict)
+
+    @property
+    def data_version(self) -> int:
+        return self.finder.options.data_version
+
+    def get(self, role: str) -> Any:
+        if (name := self.columns.get(role)) not in self.record:
+            return None
+        self.used.add(name)
+        return self.record[name]
+
+    def need(self, role: str) -> Any:
+        if is_empty(value := self.get(role)):
+            raise BadRecord(f"It has no {self.columns.get(role, role)}.")
+        return value
+
+    def listed(self, role: str) -> list[Any]:
+        value = unquoted(self.need(role))
+        if not isinstance(value, list):
+            raise BadRecord(f"Its {self.columns[role]} is a {type(value).__name__}, not a list.")
+        return value
+
+    def strings(self, role: str) -> tuple[str, ...]:
+        """One or several, each stripped."""
+        value = self.need(role)
+        entries = [_unwrapped(entry) for entry in (value if isinstance(value, list) else [value])]
+        strings = tuple(filter(None, (string(entry).strip() for entry in entries)))
+        if not strings:
+            raise BadRecord(f"Its {self.columns[role]} is empty.")
+        return strings
+
+    def picture_values(self) -> list[Any]:
+        value = self.get("images") or self.get("image")
+        return [entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry)]
+
+    def video_values(self) -> list[Any]:
+        """A list of pictures is one video's frames."""
+        value = self.get("video")
+        listed = [entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry)]
+        return [listed] if listed and _is_a_frame(listed[0]) and isinstance(value, list) else listed
+
+    def pictures(self) -> list[Picture]:
+        """With the videos after them."""
+        return [*self.finder.all_in(self.picture_values()), *map(self.finder.video, self.video_values())]
+
+
+def _is_a_frame(value: Any) -> bool:
+    value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+    if isinstance(value, bytes):
+        return value.startswith((b"\xff\xd8", b"\x89PNG")) or value[8:12] == b"WEBP"
+    return isinstance(value, Image.Image) or str(value).lower().removesuffix(".gif").endswith(PICTURE_SUFFIXES)
+
+
+def is_empty(value: Any) -> bool:
+    return (
+        value is None
+        or (isinstance(value, list | dict) and not value)
+        or (isinstance(value, str) and not value.strip())
+    )
+
+
+def unquoted(value: Any) -> Any:
+    """Tables often hold a list or an object as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def string(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRecord(f"{value!r:.60} stands where text should.")
+    try:
+        str(value).encode()
+    except UnicodeEncodeError:
+        raise BadRecord("Its text has half of a surrogate pair.") from None
+    return str(value)
+
+
+def objects(entries: list[Any]) -> list[Record]:
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise BadRecord("One of its turns is not an object.")
+    return entries
+
+
+def _unwrapped(entry: Any) -> Any:
+    return entry.get("answer", entry.get("raw", entry)) if isinstance(entry, dict) else entry

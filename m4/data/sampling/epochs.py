@@ -1,0 +1,64 @@
+"""The order of a run that counts epochs: each lane has an even share of every epoch's records, and then ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from m4.data.dataset import Dataset, Shard
+from m4.data.sampling.order import Address
+from m4.data.sampling.shuffle import DealtStream, Shuffle
+from m4.parallel import ranks
+
+
+def count_records(datasets: Sequence[Dataset]) -> list[list[int]]:
+    """The size of each source's shards. Every rank calls this, and opens a share of them."""
+    shards = [(dataset, number) for dataset in datasets for number in range(dataset.num_shards)]
+    mine = shards[ranks.rank() :: ranks.world_size()]
+    shares = ranks.on_each(lambda: [len(dataset.shard(number)) for dataset, number in mine])
+    sizes = iter(ranks.interleaved(shares))
+    return [[next(sizes) for _ in range(dataset.num_shards)] for dataset in datasets]
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """An epoch is every record of every source, once."""
+
+    count: int
+    # The records in each shard of each source.
+    sizes: list[list[int]]
+
+    @cached_property
+    def totals(self) -> list[int]:
+        return [sum(shards) for shards in self.sizes]
+
+    @property
+    def records(self) -> int:
+        return self.count * sum(self.totals)
+
+    def share(self, source: int, epoch: int, lane: int, lanes: int) -> range:
+        """A lane's places in an epoch's sequence. The odd ones go round the lanes, so totals differ by one at most."""
+        before = epoch * sum(self.totals) + sum(self.totals[:source])
+        return range((lane - before) % lanes, self.totals[source], lanes)
+
+
+class EvenStream(DealtStream):
+    """One that stops at the end of each epoch, with no records `left`."""
+
+    def __init__(
+        self, shuffle: Shuffle, epochs: Epochs, source: int, lane: int, lanes: int, cursor: list[int] | None
+    ) -> None:
+        self._share = partial(epochs.share, source, lane=lane, lanes=lanes)
+        super().__init__(shuffle, self._share(0).start, lanes, cursor)
+        self.left = cursor[3] if cursor else len(self._share(0))
+
+    @property
+    def cursor(self) -> list[int]:
+        return [*super().cursor, self.left]
+
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.window, self.position, self.left = 0, self._share(self.epoch).start, len(self._share(self.epoch))
+
+    def __next__(self) -> tuple[Address, Shard]:
+        self.left -= 1
+        return super().__next__()
