@@ -14,8 +14,8 @@ from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.inference.predictor import Predictor
 from m4.models.calling import call
+from m4.models.language.loss import IGNORE_INDEX
 from m4.models.language.tokens import IMAGE
-from m4.models.loss import IGNORE_INDEX
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 

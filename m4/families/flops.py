@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from m4.models.connectors.connector import Connector
+from m4.models.connectors.perceiver import PerceiverLayer
 from m4.models.fusion.blocks import gated_blocks
-from m4.models.fusion.connector import Connector
-from m4.models.fusion.perceiver import PerceiverLayer
 from m4.models.loading import shards
 from m4.models.parts import encoder_of, language_model_of, trains
 

@@ -20,7 +20,7 @@ from m4.devices import without_planned_attention
 from m4.errors import UsageError
 from m4.models import calling
 from m4.models.language.context import context_length
-from m4.models.loss import IGNORE_INDEX
+from m4.models.language.loss import IGNORE_INDEX
 from m4.models.parts import is_own
 
 # The most rows that continue cached prompts at once.

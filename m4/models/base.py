@@ -16,12 +16,12 @@ from m4.hub.models import push_saved
 from m4.hub.snapshot import resolved_once
 from m4.models import parts, vision
 from m4.models.config import VLOOMConfig
-from m4.models.fusion.connector import Connector
-from m4.models.fusion.own_connector import build_own_connector
+from m4.models.connectors.connector import Connector
+from m4.models.connectors.custom import build_own_connector
 from m4.models.idefics.reading import foreign_format, imported_weights
 from m4.models.language.building import decouple_tables
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
-from m4.models.loading import arguments, initialization, rehearsal, shards
+from m4.models.loading import arguments, custom_init, initialization, shards
 from m4.models.loading.generation_config import PublishedGenerationConfig
 from m4.models.loading.own_code import class_for, name_architecture
 from m4.models.loading.pretrained_language import load_language_model, tie_as_stored
@@ -30,7 +30,7 @@ from m4.models.loading.saved import adopt_generation_config, fill, load_whole
 from m4.models.loading.skeleton import skeleton
 from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
-from m4.models.rereading import generate_by_rereading
+from m4.models.uncached_generation import generate_by_rereading
 from m4.models.vision.features import end_at_feature_layer
 from m4.parallel import ranks
 
@@ -231,7 +231,7 @@ class VLOOMPreTrainedModelBase(Model):
         super().post_init()
 
     def init_weights(self) -> None:
-        if not rehearsal.is_under_way():
+        if not custom_init.is_under_way():
             super().init_weights()
 
     def save_pretrained(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
@@ -289,7 +289,7 @@ class VLOOMPreTrainedModelBase(Model):
     def _initialize_all_but(self, loaded: set[int], encoder: nn.Module, seed: int) -> None:
         done = loaded | {id(parameter) for parameter in encoder.parameters()}
         wanted = {name for name, weight in self.named_parameters(remove_duplicate=False) if id(weight) not in done}
-        rehearsal.initialize_named(self, wanted | {name for name, _ in self.named_buffers()}, seed)
+        custom_init.initialize_named(self, wanted | {name for name, _ in self.named_buffers()}, seed)
 
     def _note_origin(self, source: Source | None) -> None:
         if source:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m4.errors import UsageError
-from m4.models.loss import IGNORE_INDEX
+from m4.models.language.loss import IGNORE_INDEX
 
 # These go to a forward that has **kwargs. Any other keyword goes only to one that names it.
 _USUAL = ("input_ids", "attention_mask", "position_ids", "pixel_values", "labels")

@@ -17,7 +17,7 @@ from m4.models.language.decoupled import check_token_ids
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import MISFITS, probing
 from m4.models.loading import shards
-from m4.models.stock_inputs import drop_implied_masks
+from m4.models.padded_inputs import drop_implied_masks
 from m4.parallel import ranks
 
 logger = logging.getLogger(__name__)

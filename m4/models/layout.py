@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from m4.models.attention.reach import Boundaries
+from m4.models.attention.masks import Boundaries
 from m4.models.fusion.base import Fusion
 from m4.models.language.decoupled import check_token_ids
-from m4.models.loss import IGNORE_INDEX
+from m4.models.language.loss import IGNORE_INDEX
 
 
 @dataclass

@@ -21,22 +21,22 @@ from m4.models.attention import kernel
 from m4.models.base import VLOOMPreTrainedModelBase
 from m4.models.calling import inherit_keywords
 from m4.models.config import VLOOMConfig
+from m4.models.connectors.connector import Connector
 from m4.models.fusion import FUSIONS
 from m4.models.fusion.base import Pictures
-from m4.models.fusion.connector import Connector
 from m4.models.generation import PictureGenerationMixin
+from m4.models.image_encoding import PictureEncodingMixin
+from m4.models.image_inputs import Views
 from m4.models.language.attention import kept_apart, takes_boundaries
 from m4.models.language.building import build_language_model
+from m4.models.language.loss import Targets, language_loss
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import Layout, lay_out
-from m4.models.loading import rehearsal
+from m4.models.loading import custom_init
 from m4.models.loading.resolve import resolve
-from m4.models.loss import Targets, language_loss
+from m4.models.padded_inputs import drop_implied_masks
 from m4.models.products import faster_products
-from m4.models.rereading import generate_by_rereading
-from m4.models.seeing import PictureEncodingMixin
-from m4.models.stock_inputs import drop_implied_masks
-from m4.models.views import Views
+from m4.models.uncached_generation import generate_by_rereading
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         self.cross_attention = self.fusion.attach(self.language_model, self._picture_width)
         self.post_init()
         self.apply_freezing()
-        rehearsal.initialize_stock_parts(self)
+        custom_init.initialize_stock_parts(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

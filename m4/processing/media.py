@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from m4.errors import UsageError
+from m4.models.image_inputs import STILL
 from m4.models.language.tokens import IMAGE
-from m4.models.views import STILL
 from m4.processing.images import image_size, load_image
 from m4.processing.pixels import ImageProcessor
 from m4.processing.prompts import VIDEO, PictureMarkup

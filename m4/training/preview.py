@@ -16,7 +16,7 @@ from m4.families.composed.start import weightless_model
 from m4.families.stock.start import stock_encoder, stock_source
 from m4.models.language.context import context_length
 from m4.processing.processor import VLOOMProcessor
-from m4.training.feed import open_feed
+from m4.training.start.feed import open_feed
 
 ROWS_FOR_FILL = 200
 

@@ -26,7 +26,6 @@ from m4.parallel.ddp import ReplicatedEngine
 from m4.parallel.engine import Engine
 from m4.parallel.zero import ZeroEngine, zero_enabled
 from m4.parallel.zero_config import deepspeed_config
-from m4.training import preflight
 from m4.training.callbacks import Callback, by_name
 from m4.training.callbacks.best import export_if_missing
 from m4.training.callbacks.cuts import Cuts
@@ -40,18 +39,19 @@ from m4.training.callbacks.stopping import StopRequests
 from m4.training.callbacks.task_score import TaskScore
 from m4.training.callbacks.trackers import Trackers
 from m4.training.callbacks.validation import Validator
-from m4.training.downloads import fetched_once
-from m4.training.feed import open_feed, prompt_form
 from m4.training.folder import run_folder
 from m4.training.folder.final_model import export_checkpoint
 from m4.training.folder.status import FINISHED, faults_recorded, record_status
 from m4.training.memory import freed_tensors_given_back, freed_tensors_reused
 from m4.training.optimizer import make_optimizer
 from m4.training.optimizer.trial import OptimizerTraits
-from m4.training.process import process_restored
-from m4.training.prompting import ask_as_trained
 from m4.training.speed import Rates, compile_blocks, device_rates
-from m4.training.summary import announce, announce_rows
+from m4.training.start import preflight
+from m4.training.start.downloads import fetched_once
+from m4.training.start.feed import open_feed, prompt_form
+from m4.training.start.process import process_restored
+from m4.training.start.prompting import ask_as_trained
+from m4.training.start.summary import announce, announce_rows
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from m4.compat.transformers import set_attention
 from m4.devices import send
 from m4.errors import UsageError
 from m4.models.attention import attend, blocks, kernel
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 from tests.tiny import FAMILIES, FUSIONS, gradients, pack, prompt
 
 TEXTS = "A", "<image>a red circle and a large blue triangle and the yellow cross", "the", "a<image> cross"

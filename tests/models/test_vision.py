@@ -14,7 +14,7 @@ from transformers import AutoImageProcessor, AutoModel
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from m4.models import vision
-from m4.models.fusion.connector import pixel_shuffle
+from m4.models.connectors.connector import pixel_shuffle
 from m4.training.setup_vision_model import vision_model_name_to_model
 from tests.tiny import picture, prompt, save_open_clip, save_timm
 

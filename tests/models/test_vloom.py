@@ -13,9 +13,9 @@ from transformers import TextIteratorStreamer
 
 from m4 import VLOOMConfig
 from m4.errors import UsageError
-from m4.models import loss
 from m4.models.attention import attend
 from m4.models.fusion.cross_attention import CrossAttentionFusion, latest_picture
+from m4.models.language import loss
 from m4.models.language.traits import LanguageTraits
 from tests.tiny import FUSIONS, TOKENS, gradients, pack, prompt
 

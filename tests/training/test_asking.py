@@ -168,7 +168,7 @@ def test_a_template_that_writes_the_date_keeps_the_day_on_which_the_run_began(tm
             return datetime(2020, 2, 3)
 
     config, *_ = prepared("mistral3", tmp_path)
-    monkeypatch.setattr("m4.training.prompting.datetime", Earlier)
+    monkeypatch.setattr("m4.training.start.prompting.datetime", Earlier)
     train(config, tmp_path / "run")
     encoder = predictor_for(*m4.load(tmp_path / "run"), EncodingSettings()).encoder
     monkeypatch.setattr(hf.processing_utils.logger, "warning", pytest.fail)

@@ -18,7 +18,7 @@ from m4.data.settings import DataSettings, Limits
 from m4.data.source import SourceSettings
 from m4.evaluation.reading import read_samples
 from m4.models.attention import attend, kernel
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 from m4.models.layout import lay_out
 from tests.data.test_readers import brief, folder
 from tests.distributed.test_engines import SHARDED, cut_back

@@ -15,8 +15,8 @@ from m4.data.batching.padding import padded_length
 from m4.data.batching.tally import Tally
 from m4.data.settings import DataSettings
 from m4.data.source import SourceSettings
+from m4.models.language.loss import IGNORE_INDEX
 from m4.models.layout import Layout
-from m4.models.loss import IGNORE_INDEX
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 from m4.data.batching.cutting import Tokens, as_trees, cut, join, whole_turns
 from m4.data.document import BadRecord, Document, Picture, Text, Turn, Video
 from m4.data.settings import EncodingSettings
-from m4.models.views import STILL
+from m4.models.image_inputs import STILL
 from m4.processing import chat
 from m4.processing.images import load_image
 from m4.processing.spans import Span, SpanTokenizer

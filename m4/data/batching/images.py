@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from m4.models.views import STILL
+from m4.models.image_inputs import STILL
 from m4.processing.pixels import ImageProcessor
 
 

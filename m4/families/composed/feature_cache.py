@@ -20,8 +20,8 @@ from m4.config.settings import RunSettings
 from m4.data.batching.images import PictureBytes
 from m4.devices import send
 from m4.models import vision
+from m4.models.image_inputs import by_shape
 from m4.models.loading import shards
-from m4.models.views import by_shape
 from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel import ranks
 from m4.processing.pixels import ImageProcessor

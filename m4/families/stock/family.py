@@ -36,11 +36,11 @@ from m4.inference.stock import StockPredictor
 from m4.models.language.attention import BY_DOCUMENT
 from m4.models.language.building import decoder_layers
 from m4.models.language.exact import in_fp32
+from m4.models.language.loss import Targets, language_loss
 from m4.models.language.traits import LEAK, MISFITS, logit_transform_of, probing, refusing
 from m4.models.loading import shards
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import converted
-from m4.models.loss import Targets, language_loss
 from m4.models.parts import language_model_of, parts_of, trains
 from m4.parallel import ranks
 from m4.parallel.engine import Losses

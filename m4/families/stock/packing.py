@@ -14,9 +14,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 from m4.models.language.attention import kept_apart
-from m4.models.loss import IGNORE_INDEX
+from m4.models.language.loss import IGNORE_INDEX
 
 
 @dataclass

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from m4.models.attention import kernel
 from m4.models.attention.blocks import by_blocks
-from m4.models.attention.reach import Reach
+from m4.models.attention.masks import Reach
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float | None = None) -> Tensor:

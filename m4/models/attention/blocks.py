@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from m4.compat.torch import flash_varlen
 from m4.devices import send
 from m4.errors import first_line
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 
 # Of bf16 results, relative to the reference's norm. Rounding gives about 0.004, and one wrong key over 0.1.
 TOLERANCE = 0.02

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from m4.compat.transformers import GradientCheckpointingLayer
 from m4.models.attention import attend
-from m4.models.attention.reach import Reach
+from m4.models.attention.masks import Reach
 from m4.models.config import VLOOMConfig
 from m4.models.fusion.base import Pictures
 

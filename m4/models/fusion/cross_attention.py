@@ -10,7 +10,7 @@ from transformers import Cache, PreTrainedModel
 
 from m4.devices import send
 from m4.errors import UsageError
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 from m4.models.fusion.base import NO_PICTURE, Fusion, Pictures, numbered
 from m4.models.fusion.blocks import KEYWORD, Sight, View, attach_blocks
 from m4.models.language.building import decoder_layers

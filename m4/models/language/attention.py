@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from m4.compat.transformers import attention_of, eager_mask, own_attention, sdpa_attention_forward, sdpa_mask
 from m4.models.attention import attend
 from m4.models.attention.blocks import by_blocks
-from m4.models.attention.reach import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, Reach
 
 # What each of transformers' implementations is called when it runs by document.
 BY_DOCUMENT = {"sdpa": "vloom_sdpa", "eager": "vloom_eager"}

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from m4.compat.transformers import attention_of, body_of, set_attention, takes_any_attention
 from m4.devices import send
 from m4.errors import UsageError, first_line
-from m4.models.attention.reach import Boundaries
+from m4.models.attention.masks import Boundaries
 from m4.models.language.attention import BY_DOCUMENT, kept_apart, takes_boundaries
 from m4.models.language.embedding import embedded
 from m4.models.language.exact import in_fp32

@@ -3,7 +3,7 @@
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.config import VLOOMConfig
-from m4.models.fusion.own_connector import merge_factor
+from m4.models.connectors.custom import merge_factor
 from m4.models.vision import features
 
 

@@ -7,7 +7,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConf
 from m4.errors import UsageError
 from m4.models import vision
 from m4.models.config import VLOOMConfig
-from m4.models.fusion.own_connector import count_tokens
+from m4.models.connectors.custom import count_tokens
 from m4.models.language import tokens
 from m4.models.language.templates import end_of_turn, read_chat_template
 from m4.models.loading.fitting import resolve_image_fit, resolve_tiles

@@ -13,9 +13,9 @@ from m4.errors import UsageError, some_of
 from m4.models import vision
 from m4.models.config import VLOOMConfig
 from m4.models.language.building import build_language_model
+from m4.models.loading.custom_init import initialize_named
 from m4.models.loading.generation_config import read_generation_config
 from m4.models.loading.initialization import draw_seed
-from m4.models.loading.rehearsal import initialize_named
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import WeightFiles, load_weights
 from m4.models.parts import connector_names, is_own

@@ -11,7 +11,7 @@ from m4.families.composed.formats import fits
 from m4.families.composed.start import weightless_model
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.language.context import context_length
-from m4.models.loss import LOGITS_PER_CHUNK
+from m4.models.language.loss import LOGITS_PER_CHUNK
 from m4.models.parts import parts_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel.zero_config import buffer_sizes

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from m4.errors import UsageError
 from m4.models.calling import call
-from m4.models.views import Views
+from m4.models.image_inputs import Views
 
 
 @torch.no_grad()

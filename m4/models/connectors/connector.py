@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from m4.models.config import VLOOMConfig
-from m4.models.fusion.perceiver import PerceiverResampler
+from m4.models.connectors.perceiver import PerceiverResampler
 
 
 def pixel_shuffle(tokens: Tensor, grid: tuple[int, int], factor: int) -> Tensor:

@@ -8,14 +8,14 @@ from transformers import Cache
 
 from m4.devices import send
 from m4.errors import UsageError
+from m4.models.connectors.connector import Connector, place_code
+from m4.models.connectors.custom import checked_tokens, connected
 from m4.models.fusion.base import Pictures
-from m4.models.fusion.connector import Connector, place_code
-from m4.models.fusion.own_connector import checked_tokens, connected
+from m4.models.image_inputs import STILL, Views, by_shape
 from m4.models.language.traits import probing
 from m4.models.loading import shards
+from m4.models.padded_inputs import without_padding_pictures
 from m4.models.parts import is_own, trains
-from m4.models.stock_inputs import without_padding_pictures
-from m4.models.views import STILL, Views, by_shape
 from m4.parallel import ranks
 
 

@@ -1,0 +1,1 @@
+"""What a launch does before its first step."""
