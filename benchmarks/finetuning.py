@@ -12,7 +12,7 @@ from benchmarks.speed import SAMPLES_PER_STEP, TURNS
 from m4.training.preview import Preview
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTIONS = ["What is this?", "Describe the picture.", "What does it show?", "Name the object."]
+QUESTIONS = ["What is this?", "Describe the image.", "What does it show?", "Name the object."]
 QWEN_PIXELS = 448 * 448
 LR = 1e-5
 
@@ -66,8 +66,8 @@ def _answered(stamp: Path) -> list[dict]:
 
 def _flattened(stamp: Path, folder: Path) -> str:
     """On white, since the two sides treat transparency differently."""
-    picture = Image.open(stamp).convert("RGBA")
-    Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB").save(folder / stamp.name)
+    image = Image.open(stamp).convert("RGBA")
+    Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB").save(folder / stamp.name)
     return str(folder / stamp.name)
 
 

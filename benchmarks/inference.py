@@ -1,4 +1,4 @@
-"""Decoding after pictures, ranking answers, and how a training row's cost grows."""
+"""Decoding after images, ranking answers, and how a training row's cost grows."""
 
 import statistics
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 import transformers as hf
 
-from benchmarks.shared import BOUNDARY, IMAGE, Setting, picture_mask
+from benchmarks.shared import BOUNDARY, IMAGE, Setting, image_mask
 from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.readers.shapes import COLOURS, SHAPES, Shapes
@@ -22,9 +22,9 @@ def _ours(setting: Setting, latents: int) -> VLOOMForCausalLM:
     return VLOOMForCausalLM.from_pretrained(setting.idefics(latents), dtype=setting.dtype).to(setting.device)
 
 
-def _document(pictures: int, length: int) -> torch.Tensor:
+def _document(images: int, length: int) -> torch.Tensor:
     ids = torch.randint(10, 40000, (length,), generator=torch.Generator().manual_seed(0))
-    for start in range(0, length // pictures * pictures, length // pictures):
+    for start in range(0, length // images * images, length // images):
         ids[start : start + 3] = torch.tensor([BOUNDARY, IMAGE, BOUNDARY])
     return ids
 
@@ -35,8 +35,8 @@ def _pixels(setting: Setting, count: int) -> torch.Tensor:
 
 def _decoding(setting: Setting, model, image_inputs) -> dict:
     result = {}
-    for pictures in (1, 8):
-        ids, times = _document(pictures, 64)[None].to(setting.device), []
+    for images in (1, 8):
+        ids, times = _document(images, 64)[None].to(setting.device), []
 
         def note_time(generated, *_, times=times, **__):
             times.append(setting.now())
@@ -44,10 +44,10 @@ def _decoding(setting: Setting, model, image_inputs) -> dict:
 
         options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "stopping_criteria": [note_time]}
         output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), **image_inputs(ids, _pixels(setting, pictures)), **options
+            ids, attention_mask=torch.ones_like(ids), **image_inputs(ids, _pixels(setting, images)), **options
         )
-        result[f"speed_{pictures}"] = 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
-        result[f"tokens_{pictures}"] = output[0].tolist()
+        result[f"speed_{images}"] = 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
+        result[f"tokens_{images}"] = output[0].tolist()
     return result
 
 
@@ -61,7 +61,7 @@ def decoding_peer(setting: Setting) -> None:
     model = hf.IdeficsForVisionText2Text.from_pretrained(setting.idefics(64), dtype=setting.dtype)
 
     def image_inputs(ids, pixels):
-        return {"pixel_values": pixels[None], "image_attention_mask": picture_mask(ids, IMAGE, len(pixels))}
+        return {"pixel_values": pixels[None], "image_attention_mask": image_mask(ids, IMAGE, len(pixels))}
 
     while True:
         setting.report(_decoding(setting, model.to(setting.device), image_inputs))
@@ -85,13 +85,13 @@ def ranking(setting: Setting) -> dict:
     return result
 
 
-def row(setting: Setting, length: int, pictures: int) -> dict:
+def row(setting: Setting, length: int, images: int) -> dict:
     """Forward and backward, with activation checkpointing, over a row of 512-token documents."""
     model = _ours(setting, 32).train()
     model.activation_checkpointing_enable()
     documents = length // 512
-    ids = _document(pictures // documents, 512).repeat(documents)[None].to(setting.device)
-    positions, pixels = torch.arange(512, device=setting.device).repeat(documents)[None], _pixels(setting, pictures)
+    ids = _document(images // documents, 512).repeat(documents)[None].to(setting.device)
+    positions, pixels = torch.arange(512, device=setting.device).repeat(documents)[None], _pixels(setting, images)
     with freed_tensors_given_back(torch.device(setting.device)):
         model(ids[:, 3:40], labels=ids[:, 3:40]).loss.backward()
         started = setting.now()

@@ -22,7 +22,7 @@ from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from m4.processing.images import load_image
 
-PICTURES, BATCH, SHARDS = 800, 16, 8
+IMAGES, BATCH, SHARDS = 800, 16, 8
 
 
 def save_jpegs(setting: Setting) -> dict:
@@ -31,7 +31,7 @@ def save_jpegs(setting: Setting) -> dict:
     stamps = sorted((setting.data / "stamps/files").glob("*.png"))
     for shard in range(SHARDS):
         with tarfile.open(setting.scratch / f"jpegs/{shard}.tar", "w") as tar:
-            for index in range(shard, PICTURES, SHARDS):
+            for index in range(shard, IMAGES, SHARDS):
                 path, jpeg = stamps[index % len(stamps)], io.BytesIO()
                 load_image(path).resize((640, 480), Image.Resampling.BICUBIC).save(jpeg, "JPEG", quality=90)
                 for suffix, content in (("jpg", jpeg.getvalue()), ("txt", path.with_suffix(".txt").read_bytes())):
@@ -49,11 +49,11 @@ def _encoder(setting: Setting, folder: str, **settings: object) -> DocumentEncod
 def _timed(batches) -> dict:
     torch.set_num_threads(1)
     total, seconds, started = torch.zeros(()), [], time.perf_counter()
-    for pixels in islice(batches, PICTURES // BATCH):
+    for pixels in islice(batches, IMAGES // BATCH):
         seconds.append(time.perf_counter() - started)
         total += pixels.mean()
         started = time.perf_counter()
-    return {"speed": PICTURES / sum(seconds), "mean_pixel": float(total / len(seconds))}
+    return {"speed": IMAGES / sum(seconds), "mean_pixel": float(total / len(seconds))}
 
 
 def loading_ours(setting: Setting) -> dict:
@@ -64,20 +64,20 @@ def loading_ours(setting: Setting) -> dict:
         collate = Collator(encoder, encoder.settings, encoder.settings.train)
         while True:
             batch = collate([lane.packer.next_row() for _ in range(BATCH)])
-            yield encoder.images.normalize(batch.pictures.stacked())
+            yield encoder.image_processor.normalize(batch.images.stacked())
 
     return _timed(batches())
 
 
 def loading_peer(setting: Setting) -> dict:
-    tokenizer, images = hf.AutoTokenizer.from_pretrained(setting.scratch / "idefics-32"), hf.SiglipImageProcessor()
+    tokenizer, fit = hf.AutoTokenizer.from_pretrained(setting.scratch / "idefics-32"), hf.SiglipImageProcessor()
 
     def batches():
         shards = sorted(map(str, (setting.scratch / "jpegs").iterdir()))
         samples = webdataset.WebDataset(shards, shardshuffle=SHARDS).decode("pil").to_tuple("jpg", "txt")
-        for pictures, texts in samples.batched(BATCH):
+        for images, texts in samples.batched(BATCH):
             tokenizer(list(texts), padding=True, return_tensors="pt")
-            yield images(pictures, return_tensors="pt").pixel_values
+            yield fit(images, return_tensors="pt").pixel_values
 
     return _timed(batches())
 

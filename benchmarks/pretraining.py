@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from benchmarks.shared import IMAGE, Setting, picture_mask, train_ours
+from benchmarks.shared import IMAGE, Setting, image_mask, train_ours
 from benchmarks.speed import TURNS
 from m4.config.settings import RunSettings
 from m4.training.preview import Preview
@@ -36,7 +36,7 @@ def peer(setting: Setting, batch_size: int) -> None:
         started = setting.now()
         for batch in batches:
             ids, mask, labels, pixels = (tensor.to(setting.device) for tensor in batch)
-            images = {"pixel_values": pixels, "image_attention_mask": picture_mask(ids, IMAGE, pixels.shape[1])}
+            images = {"pixel_values": pixels, "image_attention_mask": image_mask(ids, IMAGE, pixels.shape[1])}
             with torch.autocast(setting.device, torch.bfloat16, enabled=setting.device == "cuda"):
                 logits = model(ids, attention_mask=mask, use_cache=False, **images).logits
             loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum") / learned
@@ -61,7 +61,7 @@ def _idefics(setting: Setting) -> torch.nn.Module:
 
 
 def _padded(documents: list, encoder) -> tuple[torch.Tensor, ...]:
-    length, size = max(len(document.ids) for document in documents), encoder.images.settings.size
+    length, size = max(len(document.ids) for document in documents), encoder.image_processor.settings.size
     ids = torch.full((len(documents), length), encoder.pad_id)
     mask, labels = torch.zeros_like(ids), torch.full_like(ids, -100)
     most = max(1 if document.pixels is None else len(document.pixels) for document in documents)
@@ -71,5 +71,5 @@ def _padded(documents: list, encoder) -> tuple[torch.Tensor, ...]:
         ids[row, : len(own)], mask[row, : len(own)] = own, 1
         labels[row, : len(own) - 1] = own.masked_fill(~torch.from_numpy(document.learned), -100)[1:]
         if document.pixels is not None:
-            pixels[row, : len(document.pixels)] = encoder.images.normalize(torch.from_numpy(document.pixels))
+            pixels[row, : len(document.pixels)] = encoder.image_processor.normalize(torch.from_numpy(document.pixels))
     return ids, mask, labels, pixels

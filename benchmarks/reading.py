@@ -36,17 +36,17 @@ def _folder(setting: Setting, name: str) -> Path:
     return folder
 
 
-def _picture(side: int, seed: int = 0) -> bytes:
+def _image(side: int, seed: int = 0) -> bytes:
     """Noise, which PNG cannot make smaller."""
     pixels = np.random.default_rng(seed).integers(0, 256, (side, side, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=0)
     return file.getvalue()
 
 
-def _write_tar(path: Path, texts: list[str], picture: bytes) -> None:
+def _write_tar(path: Path, texts: list[str], image: bytes) -> None:
     with tarfile.open(path, "w") as tar:
         for index, text in enumerate(texts):
-            for suffix, content in (("png", picture), ("txt", text.encode())):
+            for suffix, content in (("png", image), ("txt", text.encode())):
                 entry = tarfile.TarInfo(f"{index}.{suffix}")
                 entry.size = len(content)
                 tar.addfile(entry, io.BytesIO(content))
@@ -79,9 +79,9 @@ def mixing(setting: Setting, tenths: int, as_tars: int) -> dict:
     """The fewest classes in any 800 consecutive rows of the first 2,400."""
     folder, size = _folder(setting, f"sorted-{tenths}-{as_tars}"), 1000 * tenths
     for label in range(CLASSES if as_tars else 0):
-        _write_tar(folder / f"{label}.tar", [str(label)] * size, _picture(8))
+        _write_tar(folder / f"{label}.tar", [str(label)] * size, _image(8))
     if not as_tars:
-        rows = [{"image": _picture(8), "text": str(label)} for label in range(CLASSES)]
+        rows = [{"image": _image(8), "text": str(label)} for label in range(CLASSES)]
         table = pyarrow.Table.from_pylist([row for row in rows for _ in range(size)])
         pyarrow.parquet.write_table(table, folder / "all.parquet", row_group_size=size)
     labels = [segment.ids[-2] for segment in _trained_on(_encoder(setting, folder), 8, 2400)]
@@ -90,10 +90,10 @@ def mixing(setting: Setting, tenths: int, as_tars: int) -> dict:
 
 def write_llava(setting: Setting, tenths: int) -> dict:
     folder = _folder(setting, f"llava-{tenths}")
-    (folder / "0.png").write_bytes(_picture(8))
+    (folder / "0.png").write_bytes(_image(8))
     with (folder / "rows.json").open("w") as file:
         for index in range(66_500 * tenths):
-            said = [("human", f"What is in picture {index}?"), ("gpt", "A red bus stands by a wall. " * 5)] * 4
+            said = [("human", f"What is in image {index}?"), ("gpt", "A red bus stands by a wall. " * 5)] * 4
             turns = [{"from": role, "value": text} for role, text in said]
             turns[0]["value"] = "<image>\n" + turns[0]["value"]
             file.write(
@@ -104,14 +104,14 @@ def write_llava(setting: Setting, tenths: int) -> dict:
 
 
 def write_parquet(setting: Setting, tenths: int) -> dict:
-    """Three row groups for each tenth, of 1,000 pictures of 150 kB."""
-    path, picture = _folder(setting, f"parquet-{tenths}") / "all.parquet", _picture(223)
+    """Three row groups for each tenth, of 1,000 images of 150 kB."""
+    path, image = _folder(setting, f"parquet-{tenths}") / "all.parquet", _image(223)
     schema = pyarrow.schema({"image": pyarrow.binary(), "text": pyarrow.string()})
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for group in range(3 * tenths):
-            # What follows a PNG's end is not read, and keeps the pictures from being stored once.
-            images = [picture + f"{group} {row}".encode() for row in range(1000)]
-            writer.write_table(pyarrow.table({"image": images, "text": ["A picture"] * 1000}, schema))
+            # What follows a PNG's end is not read, and keeps the images from being stored once.
+            images = [image + f"{group} {row}".encode() for row in range(1000)]
+            writer.write_table(pyarrow.table({"image": images, "text": ["An image"] * 1000}, schema))
     return {"bytes": path.stat().st_size}
 
 
@@ -160,9 +160,7 @@ def parquet(setting: Setting, tenths: int, batch: int, workers: int) -> dict:
 def over_http(setting: Setting, tenths: int) -> dict:
     folder = _folder(setting, f"served-{tenths}")
     for number in range(16):
-        _write_tar(
-            folder / f"{number:02}.tar", [f"{number} {row}" for row in range(10 * tenths)], _picture(128, number)
-        )
+        _write_tar(folder / f"{number:02}.tar", [f"{number} {row}" for row in range(10 * tenths)], _image(128, number))
 
     def losses(name: str, root: object) -> list[float]:
         config = {

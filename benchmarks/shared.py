@@ -51,7 +51,7 @@ class Setting:
 def save_idefics(setting: Setting) -> dict:
     """Random Idefics models of SmolLM2-135M's size with a ViT-S/14, one for each number of latents."""
     tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M", pad_token="<|endoftext|>")
-    # IDEFICS hides a picture after EOS, which this tokenizer also uses as BOS; no picture comes before that.
+    # IDEFICS hides an image after EOS, which this tokenizer also uses as BOS; no image comes before that.
     tokens.add_tokens(tokenizer, (tokens.BOUNDARY, tokens.IMAGE), ())
     for latents in (32, 64):
         torch.manual_seed(0)
@@ -89,9 +89,9 @@ def save_idefics(setting: Setting) -> dict:
     return {}
 
 
-def picture_mask(ids: torch.Tensor, image_id: int, pictures: int) -> torch.Tensor:
-    """Idefics' `image_attention_mask`: each token sees its row's latest picture."""
-    return ((ids == image_id).cumsum(1) - 1)[..., None] == torch.arange(pictures, device=ids.device)
+def image_mask(ids: torch.Tensor, image_id: int, images: int) -> torch.Tensor:
+    """Idefics' `image_attention_mask`: each token sees its row's latest image."""
+    return ((ids == image_id).cumsum(1) - 1)[..., None] == torch.arange(images, device=ids.device)
 
 
 def train_ours(setting: Setting, run: RunSettings) -> None:

@@ -1,4 +1,4 @@
-"""Caption pictures greedily from the prompt <image>, and show each caption beside the truth.
+"""Caption images greedily from the prompt <image>, and show each caption beside the truth.
 
 usage: python examples/caption.py MODEL DATA [HOW_MANY]
 """
@@ -21,8 +21,8 @@ def main(folder: str, data: str, how_many: str | None = None) -> None:
     right = total = 0
     print(f"  {'truth':<32}caption")
     while group := list(islice(documents, BATCH)):
-        pictures = [[document.pictures[0].load()] for document in group]
-        batch = processor(text=["<image>"] * len(group), images=pictures, padding=True, return_tensors="pt")
+        images = [[document.images[0].load()] for document in group]
+        batch = processor(text=["<image>"] * len(group), images=images, padding=True, return_tensors="pt")
         output = model.generate(**batch, max_new_tokens=20, do_sample=False)
         captions = processor.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
         for document, caption in zip(group, captions, strict=True):

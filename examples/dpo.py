@@ -1,4 +1,4 @@
-"""DPO with TRL, on a model that `vloom train` has made: it learns to prefer a picture's own caption to another's.
+"""DPO with TRL, on a model that `vloom train` has made: it learns to prefer an image's own caption to another's.
 
 vloom train configs/smoke.yaml
 python examples/dpo.py runs/smoke/final runs/smoke-dpo
@@ -23,7 +23,7 @@ source, out = sys.argv[1:]
 documents = [document for _, document in islice(open_dataset(SourceSettings(path="builtin:shapes")).records(), 33)]
 pairs = [
     {
-        "images": [own.pictures[0].load()],
+        "images": [own.images[0].load()],
         "prompt": said("user", "Describe it.", {"type": "image"}),
         "chosen": said("assistant", own.text),
         "rejected": said("assistant", other.text),
@@ -31,7 +31,7 @@ pairs = [
     for own, other in pairwise(documents)
 ]
 model, processor = m4.load(source)
-# A length limit could cut through a picture's tokens.
+# A length limit could cut through an image's tokens.
 settings = DPOConfig(out, max_length=None, learning_rate=1e-4, bf16=False, report_to=[], save_strategy="no")
 trainer = DPOTrainer(model, args=settings, train_dataset=Dataset.from_list(pairs), processing_class=processor)
 trainer.train()

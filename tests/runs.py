@@ -43,14 +43,14 @@ def write_jsonl(path, records):
 
 
 def write_documents(folder, count=30):
-    """Interleaved documents, most without a picture, some longer than a row."""
+    """Interleaved documents, most without an image, some longer than a row."""
     folder.mkdir(parents=True)
     records = []
     for index in range(count):
         text = "".join(WORDS[: 1 + index % 6]) * (1 + index % 4) + f" {index}"
         picture(index).save(folder / f"{index}.png")
-        with_pictures = {"texts": [text, None, None, text], "images": [None, f"{index}.png", "0.png", None]}
-        records.append(with_pictures if index % 4 == 0 else {"texts": [text], "images": [None]})
+        with_images = {"texts": [text, None, None, text], "images": [None, f"{index}.png", "0.png", None]}
+        records.append(with_images if index % 4 == 0 else {"texts": [text], "images": [None]})
     return write_jsonl(folder / "docs.jsonl", records)
 
 

@@ -37,7 +37,7 @@ MODEL = {
 def shapes(name, count):
     documents = (document for _, document in islice(open_dataset(SourceSettings(path=name)).records(), count))
     return [
-        (each.pictures[0].load().resize(SIZES[number % len(SIZES)]), each.text) for number, each in enumerate(documents)
+        (each.images[0].load().resize(SIZES[number % len(SIZES)]), each.text) for number, each in enumerate(documents)
     ]
 
 
@@ -58,7 +58,7 @@ def main(folder):
     served = [answer["choices"][0]["message"]["content"].strip() for answer in answers]
     print(*zip(ours, served, strict=True), sep="\n")
     assert served == ours, "The server's answers differ."
-    assert len(set(ours)) > 2, "The answers do not depend on the pictures."
+    assert len(set(ours)) > 2, "The answers do not depend on the images."
 
 
 if __name__ == "__main__":

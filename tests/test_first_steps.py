@@ -20,7 +20,7 @@ def test_the_version(capsys):
 
 def test_init_changes_a_recipes_data_and_nothing_else(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    data = write_pairs(tmp_path / 'my: "pictures" #2 \\1 é')
+    data = write_pairs(tmp_path / 'my: "images" #2 \\1 é')
     for name in recipe_names():
         assert vloom("init", f"{name}.yaml", "--recipe", name, "--data", data) == 0
         expected = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
@@ -47,10 +47,10 @@ def model(backbones, tmp_path_factory):
 
 @pytest.fixture
 def pictures(tmp_path):
-    (tmp_path / "pictures").mkdir()
+    (tmp_path / "images").mkdir()
     for index in range(5):
-        picture(index).save(tmp_path / f"pictures/{index}.png")
-    return tmp_path / "pictures"
+        picture(index).save(tmp_path / f"images/{index}.png")
+    return tmp_path / "images"
 
 
 def answers(model, data, out, *options):
@@ -65,7 +65,7 @@ def one_answer(capsys, model, image, *options):
 
 
 @pytest.mark.parametrize("options", [[], ["--prompt", "A <image> of"], ["--prompt", "What?", "--chat"]])
-def test_a_folder_of_bare_pictures_gets_each_ones_own_answer(model, pictures, tmp_path, capsys, options):
+def test_a_folder_of_bare_images_gets_each_ones_own_answer(model, pictures, tmp_path, capsys, options):
     (pictures / "2.png").write_bytes(b"broken")
     lines = answers(model, pictures, tmp_path / "new/out.jsonl", "--batch-size", 2, *options)
     assert "1 records have no answer" in capsys.readouterr().err
@@ -101,7 +101,7 @@ def test_answers_go_on_where_they_stopped_and_replace_nothing(backbones, model, 
     assert answers(model, pictures, out) == answers(model, pictures, out) == expected
 
     backbones.compose()[0].save_pretrained(tmp_path / "other")
-    table = write_jsonl(tmp_path / "table.jsonl", [{"image": "pictures/0.png"}])
+    table = write_jsonl(tmp_path / "table.jsonl", [{"image": "images/0.png"}])
     (tmp_path / "notes.txt").write_text("mine")
     before = {path: path.read_bytes() for path in (out, table, tmp_path / "notes.txt")}
     for words, message in [

@@ -18,9 +18,7 @@ def evaluate(
     shots: Annotated[int, typer.Option(min=0, help="Examples before each query.")] = 0,
     support: Annotated[str | None, typer.Option(help="The source of the examples. Default: the data.")] = None,
     support_limit: Annotated[int, typer.Option(min=1, help="The most samples to take from it.")] = 2000,
-    select: Annotated[
-        Literal["random", "rices"], typer.Option(help="rices takes the most similar pictures.")
-    ] = "random",
+    select: Annotated[Literal["random", "rices"], typer.Option(help="rices takes the most similar images.")] = "random",
     prompt: Annotated[str | None, typer.Option(help="Ask this, through the chat template.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score a seeded choice of this many samples.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="It changes no score.")] = 8,
@@ -33,7 +31,7 @@ def evaluate(
     as_json: AsJson = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Score a model, with intervals, beside the same scores with the pictures swapped."""
+    """Score a model, with intervals, beside the same scores with the images swapped."""
     from datetime import timedelta
 
     from m4 import files, ownership

@@ -15,13 +15,13 @@ def generate(
     settings: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The settings of the source in --data.")
     ] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture; repeat it for several.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image; repeat it for several.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="A video, which goes at <video> or first.")] = None,
     data: Annotated[str | None, typer.Option(help="Answer for each record of this folder or table.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="The JSONL file for those answers. The same command resumes.")
     ] = None,
-    prompt: Annotated[str, typer.Option(help="Text with <image> for each picture; without any, they go first.")] = "",
+    prompt: Annotated[str, typer.Option(help="Text with <image> for each image; without any, they go first.")] = "",
     chat: Annotated[
         bool | None, typer.Option(help="Ask through the chat template. Default: if the model was trained on chats.")
     ] = None,
@@ -59,12 +59,12 @@ def generate(
         write_answers(predictor, dataset, out, asking(loaded), batch_size)
         print(out)
     else:
-        pictures = [page.load() for path in image or [] for page in Picture(path).pages()]
+        images = [page.load() for path in image or [] for page in Picture(path).pages()]
         loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
-        _continue(loaded, processor, pictures, video or [], asking(loaded))
+        _continue(loaded, processor, images, video or [], asking(loaded))
 
 
-def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path], asking: Any) -> None:
+def _continue(model: Any, processor: Any, images: list[Any], videos: list[Path], asking: Any) -> None:
     import torch
     from transformers import TextStreamer
 
@@ -78,18 +78,18 @@ def _continue(model: Any, processor: Any, pictures: list[Any], videos: list[Path
     predictor = predictor_for(model, processor, EncodingSettings(fast_jpeg=False))
     torch.manual_seed(asking.seed)
     if is_stock(model):
-        record = Document((*map(Video, videos), *map(Picture, pictures)))
+        record = Document((*map(Video, videos), *map(Picture, images)))
         (said,) = predictor.continue_rows([predictor.encoder.whole(asking.about(record))], **asking.options)
         print(said.text)
         _warn_if_cut(said)
         return
-    text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(pictures) + asking.prompt
+    text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(images) + asking.prompt
     text = text if "<video>" in text else "<video>" * len(videos) + text
     if asking.chat:
         text = processor.apply_chat_template(
             [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
         )
-    batch = processor(text=text, images=pictures, videos=videos, return_tensors="pt").to(model.device)
+    batch = processor(text=text, images=images, videos=videos, return_tensors="pt").to(model.device)
     streams = asking.num_beams == 1
     streamer = TextStreamer(predictor.encoder.tokenize, skip_prompt=True) if streams else None
     (said,) = predictor.continue_batch(dict(batch), **asking.options, streamer=streamer)

@@ -17,7 +17,7 @@ def is_in_trl(model: nn.Module) -> bool:
 
 
 def run_without_head(model: Any, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
-    """With the pictures, which the language model's body alone would not get."""
+    """With the images, which the language model's body alone would not get."""
     outputs: list[Any] = []
     with body_of(model.language_model).register_forward_hook(lambda _, __, output: outputs.append(output)):
         type(model).forward(model, *args, **kwargs | {"logits_to_keep": 1})

@@ -124,7 +124,7 @@ class TrainSettings(Settings):
     validate_every: PositiveInt | None = None
     """Steps between validations. Default: `save_every`. The last step always has one."""
     validation_samples: NonNegativeInt = 4
-    """Pictures that are captioned at each validation, for the report."""
+    """Images that are captioned at each validation, for the report."""
     validation_task: Literal["caption", "vqa", "classify"] | None = None
     """A task of `vloom eval` to score at each validation, as `val_cider`, `val_accuracy` and so on."""
     validation_task_samples: PositiveInt = 100

@@ -59,7 +59,7 @@ class Findings:
 def check_source(
     dataset: Dataset, limits: Limits, encoder: DocumentEncoder | None = None, limit: int | None = None
 ) -> dict[str, Any]:
-    """Every picture is decoded. With an encoder, tokens and cuts are counted too."""
+    """Every image is decoded. With an encoder, tokens and cuts are counted too."""
     findings = Findings(dataset.format, dataset.num_shards)
 
     def decoded(record: Document | BadRecord) -> list[tuple[int, int]] | UsageError:
@@ -67,7 +67,7 @@ def check_source(
             if isinstance(record, BadRecord):
                 raise record
             record.check(limits.max_pictures, limits.max_characters)
-            return [picture.stills(limits.max_pixels, limits.max_video_seconds)[0].size for picture in record.pictures]
+            return [image.stills(limits.max_pixels, limits.max_video_seconds)[0].size for image in record.images]
         except UsageError as error:
             return error
 
@@ -79,12 +79,12 @@ def check_source(
         except UsageError as error:
             findings.problems.append(Skip(origin, first_line(error)))
             continue
-        videos = sum(isinstance(picture, Video) for picture in record.pictures)
+        videos = sum(isinstance(image, Video) for image in record.images)
         findings.counts += Counter(documents=1, images=len(sizes) - videos, videos=videos, samples=len(record.samples))
         findings.note("characters", len(record.text))
-        findings.note("pictures", len(sizes))
-        findings.note("picture_width", *(width for width, _ in sizes))
-        findings.note("picture_height", *(height for _, height in sizes))
+        findings.note("images", len(sizes))
+        findings.note("image_width", *(width for width, _ in sizes))
+        findings.note("image_height", *(height for _, height in sizes))
         if pieces:
             findings.note("tokens", sum(map(len, pieces)))
             findings.counts.update(

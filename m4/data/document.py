@@ -44,7 +44,7 @@ def named(name: str, read: Callable[[], bytes]) -> Callable[[], bytes]:
 
 @dataclass(frozen=True)
 class Picture:
-    """A picture that is not decoded until it is needed. A callable fetches or makes it."""
+    """An image that is not decoded until it is needed. A callable fetches or makes it."""
 
     source: Path | bytes | Image.Image | Page | Callable[[], bytes | Image.Image]
 
@@ -69,13 +69,13 @@ class Picture:
         return [Picture(self.source.read) if isinstance(self.source, _MayHavePages) else self]
 
     def stills(self, max_pixels: int = MAX_PIXELS, max_seconds: float = MAX_SECONDS) -> list[Image.Image]:
-        """The picture, or a few of a video's frames."""
+        """The image, or a few of a video's frames."""
         return [self.load(max_pixels)]
 
 
 @dataclass(frozen=True)
 class Video(Picture):
-    """It stands wherever a picture can. `source` is a file, its bytes or its frames, or a callable that gives those."""
+    """It stands wherever an image can. `source` is a file, its bytes or its frames, or a callable that gives those."""
 
     source: Any
     # Which frames a model gets, once that is known.
@@ -85,7 +85,7 @@ class Video(Picture):
     span: Span = WHOLE
 
     def load(self, max_pixels: int = MAX_PIXELS) -> Image.Image:
-        raise BadRecord("It has a video where only a picture can be used.")
+        raise BadRecord("It has a video where only an image can be used.")
 
     def content(self) -> Any:
         return super().content()
@@ -134,17 +134,17 @@ Part = Text | Picture | Turn
 @dataclass(frozen=True)
 class Document:
     parts: tuple[Part, ...]
-    # Where several texts are right for the last part (a picture's captions, a question's answers), all of them.
+    # Where several texts are right for the last part (an image's captions, a question's answers), all of them.
     answers: tuple[str, ...] = ()
     # The answers that a multiple-choice question allows, in the form of `answers`: usually its options' letters.
     choices: tuple[str, ...] = ()
-    # Samples that are trained on apart, but share this document's pictures. `parts` are then the first one's.
+    # Samples that are trained on apart, but share this document's images. `parts` are then the first one's.
     samples: tuple["Document", ...] = ()
     # What each of `choices` stands for.
     options: tuple[str, ...] = ()
 
     @property
-    def pictures(self) -> list[Picture]:
+    def images(self) -> list[Picture]:
         return [part for part in self.parts if isinstance(part, Picture)]
 
     @property
@@ -161,10 +161,10 @@ class Document:
 
     def separate(self) -> list["Document"]:
         """Each sample by itself."""
-        return [sample.with_pictures(self.pictures) for sample in self.samples] or [self]
+        return [sample.with_images(self.images) for sample in self.samples] or [self]
 
-    def with_pictures(self, pictures: Iterable[Picture]) -> "Document":
-        others = iter(pictures)
+    def with_images(self, images: Iterable[Picture]) -> "Document":
+        others = iter(images)
         return replace(self, parts=tuple(next(others) if isinstance(part, Picture) else part for part in self.parts))
 
     def as_context(self) -> "Document":
@@ -184,8 +184,8 @@ class Document:
         return Document((*self.parts[:turn], Turn("assistant"), *self.parts[turn + 1 : last])).as_context()
 
     def check(self, max_pictures: int, max_characters: float = math.inf) -> None:
-        if len(self.pictures) > max_pictures:
-            raise BadRecord(f"It has {len(self.pictures)} pictures, more than max_pictures={max_pictures}.")
+        if len(self.images) > max_pictures:
+            raise BadRecord(f"It has {len(self.images)} images, more than max_pictures={max_pictures}.")
         if (length := sum(len(part.text) for part in self.parts if isinstance(part, Text))) > max_characters:
             raise BadRecord(f"It has {length:,} characters, more than max_characters={max_characters}.")
         if not self.has_learned:

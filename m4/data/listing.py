@@ -40,18 +40,18 @@ def _is_past_the_first_epoch(lane: Lane) -> bool:
 def _described(document: Document, origin: str, encoder: DocumentEncoder) -> dict[str, Any]:
     runs, decode = encoder.runs(document), encoder.processor.tokenizer.decode
     runs = first_tokens(runs, len(encoder.pieces(document)[0])) if document.is_chat else runs
-    learned, tags = [], [_tag(picture) for run in runs for picture in run.pictures]
+    learned, tags = [], [_tag(image) for run in runs for image in run.images]
     for number, run in enumerate(runs):
         is_learned = run.learned & (np.arange(len(run)) + number > 0)
         edges = np.flatnonzero(np.diff(is_learned, prepend=False, append=False)).reshape(-1, 2)
         learned += [decode(run.ids[start:end]) for start, end in edges]
     return {
         "origin": origin,
-        "text": "".join(_tag(run.pictures[0]) if run.pictures else decode(run.ids) for run in runs),
+        "text": "".join(_tag(run.images[0]) if run.images else decode(run.ids) for run in runs),
         "learned": learned,
         "images": tags.count(IMAGE),
     } | ({"videos": tags.count(VIDEO)} if VIDEO in tags else {})
 
 
-def _tag(picture: Picture) -> str:
-    return VIDEO if isinstance(picture, Video) else IMAGE
+def _tag(image: Picture) -> str:
+    return VIDEO if isinstance(image, Video) else IMAGE

@@ -113,8 +113,8 @@ def _read(dataset: Dataset, address: Address, predictor: Predictor) -> tuple[Doc
         record = dataset.shard(address.shard).read(address.record).before_the_answer()
         # A prompt is held to the limits of the record that an answer would make of it.
         Document((*record.parts, Turn("assistant", learned=True))).check(limits.max_pictures, limits.max_characters)
-        record = record.with_pictures(
-            replace(image, source=image.source()) if callable(image.source) else image for image in record.pictures
+        record = record.with_images(
+            replace(image, source=image.source()) if callable(image.source) else image for image in record.images
         )
         return record, document_digest(record)
     except Outage:

@@ -10,18 +10,18 @@ from m4.errors import UsageError
 from m4.parallel import ranks
 
 
-def swap_pictures(documents: list[Document], seed: int = 0) -> list[Document] | None:
+def swap_images(documents: list[Document], seed: int = 0) -> list[Document] | None:
     """No document gets an image that it has, under whatever name. None if one has them all. Every rank calls this."""
-    having = np.random.default_rng([seed, 1]).permutation([n for n, d in enumerate(documents) if d.pictures]).tolist()
+    having = np.random.default_rng([seed, 1]).permutation([n for n, d in enumerate(documents) if d.images]).tolist()
     mine = having[ranks.rank() :: ranks.world_size()]
-    digests = ranks.interleaved(ranks.on_each(lambda: [list(map(_digest, documents[n].pictures)) for n in mine]))
+    digests = ranks.interleaved(ranks.on_each(lambda: [list(map(_digest, documents[n].images)) for n in mine]))
     swapped = list(documents)
     for place, taker in enumerate(having):
         own = set(digests[place])
         for giver in ((place + step) % len(having) for step in range(1, len(having))):
-            offered = zip(documents[having[giver]].pictures, digests[giver], strict=True)
+            offered = zip(documents[having[giver]].images, digests[giver], strict=True)
             if others := [image for image, digest in offered if digest not in own]:
-                swapped[taker] = documents[taker].with_pictures(cycle(others))
+                swapped[taker] = documents[taker].with_images(cycle(others))
                 break
         else:
             return None

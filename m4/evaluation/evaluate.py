@@ -1,4 +1,4 @@
-"""One evaluation: the samples dealt to the ranks, predicted with their own pictures and with others'."""
+"""One evaluation: the samples dealt to the ranks, predicted with their own images and with others'."""
 
 import logging
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from m4.data.sampling.spread import spread_records
 from m4.data.settings import EncodingSettings, Limits
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answering import Answering
-from m4.evaluation.blind import swap_pictures
+from m4.evaluation.blind import swap_images
 from m4.evaluation.reading import Merging, Selection, read_samples
 from m4.evaluation.samples import Sample, with_examples
 from m4.evaluation.shots import Shots
@@ -63,7 +63,7 @@ class Evaluation:
         report: dict[str, Any] = {"task": self.task, "samples": len(samples), "shots": self.shots}
         report |= self._scores(task, samples, predictions, "") | {"blind_metrics": {}, "blind_intervals": {}}
         blind: list[Prediction] = [{}] * len(samples)
-        if swapped := swap_pictures([sample.document for sample in samples], self.seed):
+        if swapped := swap_images([sample.document for sample in samples], self.seed):
             others = [replace(sample, document=document) for sample, document in zip(samples, swapped, strict=True)]
             blind = self._predict(task, predictor, shots, samples, others)
             report |= self._scores(task, samples, blind, "blind_")
@@ -108,8 +108,8 @@ class Evaluation:
 
         def problem(sample: Sample) -> Skip | None:
             try:
-                for picture in sample.document.pictures:
-                    picture.stills(self.limits.max_pixels, self.limits.max_video_seconds)
+                for image in sample.document.images:
+                    image.stills(self.limits.max_pixels, self.limits.max_video_seconds)
                 if self.task == "perplexity":
                     encoder.pieces(with_examples([], sample, sample.answers[0]) if self.shots else sample.document)
                 elif (length := len(encoder.whole(sample.document))) > encoder.settings.longest_row:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Part, Picture, Text, Turn, Video
-from m4.data.readers.tables.table import PICTURE_SUFFIXES
+from m4.data.readers.tables.table import IMAGE_SUFFIXES
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
 from m4.inference.predictor import Predictor
@@ -29,7 +29,7 @@ class VLOOM(lmms):
         chat: bool | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        """With `chat=False` a question follows its pictures as plain text. Default: as the model was trained."""
+        """With `chat=False` a question follows its images as plain text. Default: as the model was trained."""
         super().__init__()
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         model = VLOOMForCausalLM.from_pretrained(
@@ -88,12 +88,12 @@ class VLOOM(lmms):
 
     def _question(self, request: Any) -> tuple[Part, ...]:
         visuals = request.args[2](self._row(request)) or []
-        pictures = list(map(_shown, visuals if isinstance(visuals, list | tuple) else [visuals]))
+        images = list(map(_shown, visuals if isinstance(visuals, list | tuple) else [visuals]))
         texts = request.args[0].split(IMAGE)
-        if len(texts) != len(pictures) + 1:
-            texts = [*[""] * len(pictures), "".join(texts)]
-        pairs = zip(texts, [*pictures, None], strict=True)
-        parts: list[Part] = [part for text, picture in pairs for part in (text and Text(text, False), picture) if part]
+        if len(texts) != len(images) + 1:
+            texts = [*[""] * len(images), "".join(texts)]
+        pairs = zip(texts, [*images, None], strict=True)
+        parts: list[Part] = [part for text, image in pairs for part in (text and Text(text, False), image) if part]
         return (Turn("user"), *parts, Turn("assistant")) if self.chat else tuple(parts)
 
 
@@ -105,5 +105,5 @@ def _shown(visual: Any) -> Picture:
         return Video(list(visual))
     if not isinstance(visual, str | Path):
         raise UsageError(f"The task shows a {type(visual).__name__}, and this model takes images and videos.")
-    is_image = Path(visual).suffix.lower() in set(PICTURE_SUFFIXES) - {".gif"}
+    is_image = Path(visual).suffix.lower() in set(IMAGE_SUFFIXES) - {".gif"}
     return Picture(Path(visual)) if is_image else Video(Path(visual))

@@ -91,7 +91,7 @@ def _documents(dataset: Dataset, address: Address, limits: Limits, merging: Merg
 
 def _merging_key(document: Document, merging: Merging) -> Hashable:
     """What a caption has in common with the others of its image. None for a sample that stands alone."""
-    if merging == "none" or document.is_chat or document.choices or not (document.answers and document.pictures):
+    if merging == "none" or document.is_chat or document.choices or not (document.answers and document.images):
         return None
     key = tuple(_image_key(part, merging) if isinstance(part, Picture) else part for part in document.parts[:-1])
     return None if None in key else key

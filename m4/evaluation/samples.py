@@ -53,7 +53,7 @@ def with_examples(examples: Sequence[Sample], query: Sample, answer: str | None)
     return Document((*context, *([] if answer is None else [Text(answer)])))
 
 
-def same_pictures(first: list[Picture], second: list[Picture], limits: Limits) -> bool:
+def same_images(first: list[Picture], second: list[Picture], limits: Limits) -> bool:
     bounds = limits.max_pixels, limits.max_video_seconds
     return (
         bool(first)

@@ -67,13 +67,13 @@ def cider_d(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> 
         return Counter(zip(*(tokens[start:] for start in range(order)), strict=False))
 
     truths = [[words(text) for text in right] for right in references]
-    pictures_with = Counter(
+    images_with = Counter(
         gram for right in truths for gram in {g for text in right for n in CIDER_ORDERS for g in grams(text, n)}
     )
 
     def weighted(tokens: list[str], order: int) -> dict[tuple[str, ...], float]:
         counts = grams(tokens, order).items()
-        return {gram: count * math.log(len(truths) / max(1, pictures_with[gram])) for gram, count in counts}
+        return {gram: count * math.log(len(truths) / max(1, images_with[gram])) for gram, count in counts}
 
     def similarity(said: list[str], truth: list[str], order: int) -> float:
         ours, theirs = weighted(said, order), weighted(truth, order)

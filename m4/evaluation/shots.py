@@ -1,4 +1,4 @@
-"""Choosing the examples of a few-shot prompt: at random, or by picture similarity (RICES)."""
+"""Choosing the examples of a few-shot prompt: at random, or by image similarity (RICES)."""
 
 from itertools import islice
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from m4.errors import UsageError
-from m4.evaluation.samples import Sample, same_pictures
+from m4.evaluation.samples import Sample, same_images
 from m4.inference.predictor import Predictor
 
 
@@ -18,7 +18,7 @@ class Shots:
         self.embeddings = self._embed(support) if by_similarity and count else None
 
     def choose(self, original: Sample, query: Sample, number: int) -> list[Sample]:
-        """The most similar comes last. `query` is `original`, perhaps with other pictures; neither is ever chosen."""
+        """The most similar comes last. `query` is `original`, perhaps with other images; neither is ever chosen."""
         if not self.count:
             return []
         if self.embeddings is None:
@@ -29,9 +29,7 @@ class Shots:
             example
             for example in map(self.support.__getitem__, order)
             if example.origin != original.origin
-            and not same_pictures(
-                example.document.pictures, original.document.pictures, self.predictor.encoder.settings
-            )
+            and not same_images(example.document.images, original.document.images, self.predictor.encoder.settings)
         )
         chosen = list(islice(others, self.count))
         if len(chosen) < self.count:
@@ -39,9 +37,9 @@ class Shots:
         return chosen[::-1]
 
     def _embed(self, samples: list[Sample]) -> Tensor:
-        if not all(sample.document.pictures for sample in samples):
-            raise UsageError("Choosing shots by similarity needs a picture in every sample.")
+        if not all(sample.document.images for sample in samples):
+            raise UsageError("Choosing shots by similarity needs an image in every sample.")
         # One at a time, so that no rounding depends on the batch size.
         return F.normalize(
-            torch.stack([self.predictor.embed(sample.document.pictures[-1]) for sample in samples]), dim=-1
+            torch.stack([self.predictor.embed(sample.document.images[-1]) for sample in samples]), dim=-1
         )

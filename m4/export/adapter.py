@@ -12,7 +12,7 @@ from m4.config.file import read_run
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.settings import EncodingSettings
 from m4.errors import UsageError
-from m4.export.check import QUESTION, checked_difference, trial_picture
+from m4.export.check import QUESTION, checked_difference, trial_image
 from m4.families.composed.start import first_model
 from m4.hub.models import public_name
 from m4.inference.loading import load_for_inference
@@ -76,8 +76,8 @@ def write_adapter(checkpoint: Checkpoint | None, folder: Path, trusted: bool) ->
     )
 
     predictor = predictor_for(merged.cpu(), processor, EncodingSettings())
-    asked = Document((Turn("user"), Picture(trial_picture((64, 48))), Text(QUESTION, False), Turn("assistant")))
-    predictor.encoder.images.settings.split = False
+    asked = Document((Turn("user"), Picture(trial_image((64, 48))), Text(QUESTION, False), Turn("assistant")))
+    predictor.encoder.image_processor.settings.split = False
     inputs = predictor.inputs([predictor.encoder.whole(asked)], "left")
     del inputs["labels"]
     theirs = inputs | {"pixel_values": inputs["pixel_values"][None]} if foreign else inputs

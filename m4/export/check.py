@@ -13,7 +13,7 @@ from m4.processing.processor import VLOOMProcessor
 
 # Rounding grows with the logits, so this holds for those up to 10, and in proportion above.
 TOLERANCE = 1e-3
-QUESTION = "What is in the picture?"
+QUESTION = "What is in the image?"
 
 
 class StockFormat(Protocol):
@@ -23,14 +23,14 @@ class StockFormat(Protocol):
 
     def stock_processor(self, model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin: ...
 
-    def prompts(self, ours: VLOOMProcessor, stock: Any, picture: Image.Image) -> tuple[Any, Any]:
-        """A question about the picture, from each of the two processors."""
+    def prompts(self, ours: VLOOMProcessor, stock: Any, image: Image.Image) -> tuple[Any, Any]:
+        """A question about the image, from each of the two processors."""
 
     def likely_cause(self, model: VLOOMForCausalLM) -> str:
         """A sentence on why the logits differ, or nothing."""
 
 
-def trial_picture(size: tuple[int, int] = (333, 201)) -> Image.Image:
+def trial_image(size: tuple[int, int] = (333, 201)) -> Image.Image:
     """It has fine detail, and is no square, so that a difference in resizing or cropping shows."""
     detail = Image.effect_mandelbrot(size, (-0.9, 0.0, -0.55, 0.25), 60)
     return Image.merge(
@@ -38,9 +38,9 @@ def trial_picture(size: tuple[int, int] = (333, 201)) -> Image.Image:
     )
 
 
-def chat_prompts(ours: Any, stock: Any, picture: Image.Image, **options: Any) -> tuple[Any, Any]:
+def chat_prompts(ours: Any, stock: Any, image: Image.Image, **options: Any) -> tuple[Any, Any]:
     """Each through its own chat template."""
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]}]
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]}]
     asking = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     first, second = (each.apply_chat_template(chat, **asking, processor_kwargs=dict(options)) for each in (ours, stock))
     return first, second
@@ -50,7 +50,7 @@ def chat_prompts(ours: Any, stock: Any, picture: Image.Image, **options: Any) ->
 def check_same_answers(model: VLOOMForCausalLM, processor: VLOOMProcessor, format: StockFormat, folder: Path) -> float:
     """The folder's processor must give our ids, and its model our logits. Returns their largest difference."""
     stock = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    ours, inputs = format.prompts(processor, hf.AutoProcessor.from_pretrained(folder), trial_picture())
+    ours, inputs = format.prompts(processor, hf.AutoProcessor.from_pretrained(folder), trial_image())
     if not torch.equal(ours["input_ids"], inputs["input_ids"]):
         raise UsageError(
             f"The {format.NAME} processor gives other token ids than this model's, so nothing was exported."

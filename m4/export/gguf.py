@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from m4.errors import UsageError
 from m4.export import lfm2_vl, llama_server
-from m4.export.check import QUESTION, trial_picture
+from m4.export.check import QUESTION, trial_image
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
@@ -71,17 +71,17 @@ def _convert(llama_cpp: Path, source: Path, out: Path, *options: str) -> None:
 
 @torch.no_grad()
 def _check(model: VLOOMForCausalLM, processor: VLOOMProcessor, folder: Path) -> float:
-    """On a picture that needs no resizing, since llama.cpp does that in another way."""
+    """On an image that needs no resizing, since llama.cpp does that in another way."""
     settings = processor.image_processor.settings
     rows, columns = processor.image_processor.grid((333, 201))
-    picture = trial_picture((columns * settings.patch * settings.merge, rows * settings.patch * settings.merge))
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]}]
+    image = trial_image((columns * settings.patch * settings.merge, rows * settings.patch * settings.merge))
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]}]
     inputs = processor.apply_chat_template(
         chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     expected = model(**inputs).logits[0, -1].log_softmax(-1)
     with llama_server.running(folder, processor) as address:
-        answer = llama_server.ask(address, picture, QUESTION, max_tokens=1, logprobs=True, top_logprobs=5)
+        answer = llama_server.ask(address, image, QUESTION, max_tokens=1, logprobs=True, top_logprobs=5)
     if (count := answer["usage"]["prompt_tokens"]) != inputs["input_ids"].shape[1]:
         raise UsageError(
             f"llama-server makes {count} tokens of a prompt of {inputs['input_ids'].shape[1]}, so nothing was exported."

@@ -24,19 +24,19 @@ def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
     settings = processor.image_processor.settings
     if settings.resize == "shortest" or settings.crop_fraction != 1:
-        logger.warning("Idefics' processor stretches pictures to a square; this model's cropped them.")
+        logger.warning("Idefics' processor stretches images to a square; this model's cropped them.")
     if not model.config.hide_image_after_eos:
-        logger.warning("Idefics' processor hides a picture after an EOS token; this model kept it in sight.")
+        logger.warning("Idefics' processor hides an image after an EOS token; this model kept it in sight.")
     images = hf.IdeficsImageProcessor(image_size=settings.size, **image_options(processor))
     # Idefics' processor writes BOS by itself.
     return hf.IdeficsProcessor(images, stock_tokenizer(processor, adds_bos=False), image_size=settings.size)
 
 
-def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image) -> tuple[Any, Any]:
-    """Idefics has no chat template, and may fit a picture in another way, which has been warned of."""
+def prompts(ours: VLOOMProcessor, stock: Any, image: Image.Image) -> tuple[Any, Any]:
+    """Idefics has no chat template, and may fit an image in another way, which has been warned of."""
     own, theirs = (
-        ours(text="<image>" + QUESTION, images=picture, return_tensors="pt"),
-        stock(text=[[picture, QUESTION]], return_tensors="pt"),
+        ours(text="<image>" + QUESTION, images=image, return_tensors="pt"),
+        stock(text=[[image, QUESTION]], return_tensors="pt"),
     )
     return own, {**theirs, "pixel_values": own["pixel_values"][None]}
 

@@ -31,9 +31,9 @@ def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.Pr
     return hf.Idefics3Processor(images, tokenizer, processor.image_seq_len, processor.chat_template)
 
 
-def prompts(ours: VLOOMProcessor, stock: Any, picture: Image.Image) -> tuple[Any, Any]:
+def prompts(ours: VLOOMProcessor, stock: Any, image: Image.Image) -> tuple[Any, Any]:
     # Tiles would only cost time.
-    own, theirs = chat_prompts(ours, stock, picture, do_image_splitting=False)
+    own, theirs = chat_prompts(ours, stock, image, do_image_splitting=False)
     # On an older torchvision, its processor resizes bicubically in place of Lanczos.
     return own, theirs if HAS_LANCZOS else {**theirs, "pixel_values": own["pixel_values"][None]}
 

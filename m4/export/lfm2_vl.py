@@ -1,4 +1,4 @@
-"""The format of transformers' LFM2-VL, which keeps a picture's shape, with any language model inside."""
+"""The format of transformers' LFM2-VL, which keeps an image's shape, with any language model inside."""
 
 import transformers as hf
 

@@ -22,7 +22,7 @@ SECONDS = 600
 
 
 def command(folder: Path, processor: VLOOMProcessor) -> list[str]:
-    """The files do not hold the model's limits on a picture's tokens."""
+    """The files do not hold the model's limits on an image's tokens."""
     limits = "--image-min-tokens", "1", "--image-max-tokens", str(processor.image_processor.settings.max_tokens)
     return ["llama-server", "--model", str(folder / MODEL), "--mmproj", str(folder / PROJECTOR), "--jinja", *limits]
 
@@ -52,10 +52,10 @@ def running(folder: Path, processor: VLOOMProcessor) -> Iterator[str]:
             server.kill()
 
 
-def ask(address: str, picture: Image.Image, question: str, **options: Any) -> dict[str, Any]:
-    picture.save(file := io.BytesIO(), "PNG")
-    image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
-    content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
+def ask(address: str, image: Image.Image, question: str, **options: Any) -> dict[str, Any]:
+    image.save(file := io.BytesIO(), "PNG")
+    link = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+    content = [{"type": "image_url", "image_url": link}, {"type": "text", "text": question}]
     request = {"messages": [{"role": "user", "content": content}], "temperature": 0} | options
     answer = httpx.post(f"{address}/v1/chat/completions", json=request, timeout=SECONDS, trust_env=False)
     if answer.is_error:

@@ -32,7 +32,7 @@ def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.Pr
         **image_options(processor),
     )
     if processor.markup.bounded:
-        # LLaVA's processor writes nothing around a picture, so the template does.
+        # LLaVA's processor writes nothing around an image, so the template does.
         wrapped = f"replace('{IMAGE}', '{BOUNDARY}{IMAGE}{BOUNDARY}') | replace('{BOUNDARY * 2}', '{BOUNDARY}')"
         template = f"{{% filter {wrapped} %}}{template}{{% endfilter %}}"
     skipped = getattr(config.vision_config, features.SKIPPED, 0)

@@ -50,19 +50,19 @@ class FlopCounter:
         tokens = config.vision_tokens // config.pixel_shuffle_factor**2
         latents = config.resampler_n_latents if isinstance(connector, Connector) and config.use_resampler else tokens
         reading = _keys_and_values(layer for layer in connector.modules() if isinstance(layer, PerceiverLayer))
-        self.per_picture = latents * (_cost(connector) + keys_values) + tokens * reading
+        self.per_image = latents * (_cost(connector) + keys_values) + tokens * reading
         encoder = encoder_of(model)
         self.per_encoding = config.vision_tokens * _cost(encoder) / (1 if trains(encoder) else 2)
         self._text = TextAttention(text)
         self._per_pair_of_patches = _encoder_attention(encoder) * (config.vision_width or 0)
         self._patches, self._crossing = config.vision_tokens, 12 * len(blocks) * latents * text.hidden_size
 
-    def count(self, lengths: list[int], learned_tokens: int, pictures: float, encoded: float, area: float = 1) -> Flops:
-        """`lengths` are the documents'. `area` is the mean picture's, as a share of the encoder's square."""
+    def count(self, lengths: list[int], learned_tokens: int, images: float, encoded: float, area: float = 1) -> Flops:
+        """`lengths` are the documents'. `area` is the mean image's, as a share of the encoder's square."""
         text = sum(lengths) * self.per_token + learned_tokens * self.per_learned_token
         seeing = encoded * self._per_pair_of_patches * (area * self._patches) ** 2 + sum(lengths) * self._crossing
         return Flops(
-            text + area * (pictures * self.per_picture + encoded * self.per_encoding),
+            text + area * (images * self.per_image + encoded * self.per_encoding),
             self._text.count(lengths) + seeing,
         )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from m4.data.batching.cutting import Tokens
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.images import PictureBytes
+from m4.data.batching.images import ImageBytes
 from m4.data.batching.padding import padded_collate
 from m4.data.document import Document, Picture, Video
 from m4.data.settings import EncodingSettings
@@ -52,13 +52,13 @@ class Predictor:
         real = padded["tokens"] >= 0
         ids = padded["tokens"].masked_fill(~real, self.encoder.pad_id)
         inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": padded["labels"]}
-        inputs |= self._pictures(rows, ids)
+        inputs |= self._images(rows, ids)
         return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
-    def _pictures(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
-        pictures = [picture for row in rows for picture in row.pictures]
-        views = [view for picture in pictures for view in self.encoder.pixels(picture)]
-        return PictureBytes.of(views, self.encoder.times(pictures)).inputs(self.encoder.images) if views else {}
+    def _images(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
+        images = [image for row in rows for image in row.images]
+        views = [view for image in images for view in self.encoder.pixels(image)]
+        return ImageBytes.of(views, self.encoder.times(images)).inputs(self.encoder.image_processor) if views else {}
 
     def generate(self, prompts: list[Document], max_new_tokens: int, **options: Any) -> list[str]:
         """Greedily, unless `options` for the model's `generate` say otherwise."""
@@ -167,10 +167,10 @@ class Predictor:
 
     @torch.no_grad()
     @without_planned_attention()
-    def embed(self, picture: Picture) -> Tensor:
-        """The mean of the encoder's tokens for the whole picture, or for all of a clip's frames."""
-        views = self.encoder.pixels(picture)[0 if isinstance(picture, Video) else -1 :]
-        pixels = self.encoder.images.normalize(torch.from_numpy(views)).to(self.device)
+    def embed(self, image: Picture) -> Tensor:
+        """The mean of the encoder's tokens for the whole image, or for all of a clip's frames."""
+        views = self.encoder.pixels(image)[0 if isinstance(image, Video) else -1 :]
+        pixels = self.encoder.image_processor.normalize(torch.from_numpy(views)).to(self.device)
         return self.model.encoder_features(pixels).float().mean((0, 1)).cpu()
 
 

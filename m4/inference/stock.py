@@ -48,11 +48,11 @@ class StockPredictor(Predictor):
     def rank(self, groups: list[list[Document]]) -> list[list[float]]:
         return [[-loss for loss in self.losses(list(map(self.encoder.whole, group)))] for group in groups]
 
-    def embed(self, picture: Picture) -> Tensor:
+    def embed(self, image: Picture) -> Tensor:
         raise UsageError("Choosing shots by similarity needs a composed model. Use --select random.")
 
-    def _pictures(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
-        inputs = self.encoder.model_inputs(ids.numpy(), [self.encoder.decoded(row) for row in rows if row.pictures])
+    def _images(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
+        inputs = self.encoder.model_inputs(ids.numpy(), [self.encoder.decoded(row) for row in rows if row.images])
         return {
             name: value.to(self.model.dtype) if name.startswith("pixel_values") else value
             for name, value in inputs.items()

@@ -186,10 +186,10 @@ class VLOOMPreTrainedModelBase(Model):
         return Connector(self.config, out_features)
 
     def encoder_features(self, pixel_values: Tensor) -> Tensor:
-        """(pictures, 3, height, width) to the encoder's (pictures, patches, width), whichever library it is from."""
+        """(images, 3, height, width) to the encoder's (images, patches, width), whichever library it is from."""
         encoder, size = parts.encoder_of(self), self.config.image_settings["size"]
         if pixel_values.shape[1:] != (3, size, size) and not getattr(self.config, "is_native", False):
-            raise UsageError(f"pixel_values must be (pictures, 3, {size}, {size}), not {tuple(pixel_values.shape)}.")
+            raise UsageError(f"pixel_values must be (images, 3, {size}, {size}), not {tuple(pixel_values.shape)}.")
         with torch.set_grad_enabled(torch.is_grad_enabled() and (parts.trains(encoder) or pixel_values.requires_grad)):
             return vision.encode(encoder, self.config.vision_config, pixel_values)
 

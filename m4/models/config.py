@@ -41,11 +41,11 @@ class VLOOMConfig(PreTrainedConfig):
     num_pretrained_tokens: int | None = None
     image_token_id: int | None = None
     image_settings: dict[str, Any] | None = None
-    # For one picture the encoder gives vision_tokens vectors of vision_width; the last vision_grid² are patches.
+    # For one image the encoder gives vision_tokens vectors of vision_width; the last vision_grid² are patches.
     vision_width: int | None = None
     vision_tokens: int | None = None
     vision_grid: int | None = None
-    # What a user's connector or architecture makes of one picture.
+    # What a user's connector or architecture makes of one image.
     connector_tokens: int | None = None
     # Whether the plain embedding and head of a user's architecture become decoupled ones.
     decouple_vocabulary: bool | None = None
@@ -118,12 +118,12 @@ class VLOOMConfig(PreTrainedConfig):
 
     @property
     def is_native(self) -> bool:
-        """Whether pictures keep their own shapes."""
+        """Whether images keep their own shapes."""
         return (self.image_settings or {}).get("resize") == "native"
 
     @property
     def image_seq_len(self) -> int:
-        """How many `<image>` tokens stand for one picture; 0 if its shape decides. An architecture may set it."""
+        """How many `<image>` tokens stand for one image; 0 if its shape decides. An architecture may set it."""
         if self.connector_tokens:
             return self.connector_tokens
         if self.fusion == "cross_attention":

@@ -1,4 +1,4 @@
-"""Carrying pictures through transformers' generation loop: encoded once, seen by every new token."""
+"""Carrying images through transformers' generation loop: encoded once, seen by every new token."""
 
 import logging
 from functools import cached_property
@@ -12,7 +12,7 @@ from transformers import GenerationMixin
 from m4.compat.transformers import CACHE
 from m4.devices import without_planned_attention
 from m4.errors import UsageError
-from m4.models.fusion.base import NO_PICTURE
+from m4.models.fusion.base import NO_IMAGE
 from m4.models.language.decoupled import check_token_ids
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import MISFITS, probing
@@ -23,7 +23,7 @@ from m4.parallel import ranks
 logger = logging.getLogger(__name__)
 
 
-class PictureGenerationMixin(GenerationMixin):
+class ImageGenerationMixin(GenerationMixin):
     @cached_property
     def cache_is_sound(self) -> bool:
         """Whether a padded batch with a cache gives what each prompt gives alone. Every rank must ask."""
@@ -55,7 +55,7 @@ class PictureGenerationMixin(GenerationMixin):
             "stop_strings": None,
         }
         plain |= {"min_new_tokens": 2, "max_new_tokens": 2, "suppress_tokens": [self.config.image_token_id]}
-        output = PictureGenerationMixin.generate(
+        output = ImageGenerationMixin.generate(
             self, ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **plain
         )
         known = self.config.num_tokens
@@ -85,19 +85,19 @@ class PictureGenerationMixin(GenerationMixin):
         if shards.has_shards(self) and ranks.world_size() > 1:
             # A rank that is done must go on lending its shards.
             kwargs.setdefault("synced_gpus", True)
-        # Given only the new tokens, the pictures of the earlier ones are the cache's.
+        # Given only the new tokens, the images of the earlier ones are the cache's.
         earlier = 0 if mask is None else mask.shape[1] - ids.shape[1]
         with without_planned_attention():
-            pictures, index = self.place_pictures(
+            images, index = self.place_images(
                 ids, pixel_values, real, torch.zeros_like(real), cache if earlier else None, *shapes
             )
-            # Beam search repeats the rows of the index; the pictures that it points to are shared.
-            index = F.pad(index, (earlier, 0), value=NO_PICTURE)
-            return super().generate(input_ids, *args, pictures=pictures, picture_index=index, **kwargs)
+            # Beam search repeats the rows of the index; the images that it points to are shared.
+            index = F.pad(index, (earlier, 0), value=NO_IMAGE)
+            return super().generate(input_ids, *args, image_features=images, image_index=index, **kwargs)
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, picture_index: Any = None, **kwargs: Any) -> Any:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, image_index: Any = None, **kwargs: Any) -> Any:
         inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
         length, cache = inputs["input_ids"].shape[1], inputs.get(CACHE)
         end = max(input_ids.shape[1], length + (0 if cache is None else int(cache.get_seq_length())))
         columns = torch.arange(end - length, end, device="cpu")
-        return inputs | {"picture_index": self.fusion.continued(picture_index.cpu(), input_ids, columns)}
+        return inputs | {"image_index": self.fusion.continued(image_index.cpu(), input_ids, columns)}

@@ -10,38 +10,38 @@ from m4.devices import send
 from m4.errors import UsageError
 from m4.models.connectors.connector import Connector, place_code
 from m4.models.connectors.custom import checked_tokens, connected
-from m4.models.fusion.base import Pictures
+from m4.models.fusion.base import ImageFeatures
 from m4.models.image_inputs import STILL, Views, by_shape
 from m4.models.language.traits import probing
 from m4.models.loading import shards
-from m4.models.padded_inputs import without_padding_pictures
+from m4.models.padded_inputs import without_padding_images
 from m4.models.parts import is_own, trains
 from m4.parallel import ranks
 
 
-class PictureEncodingMixin:
+class ImageEncodingMixin:
     def encode_images(self: Any, pixel_values: Tensor) -> Tensor:
-        """(pictures, 3, height, width) to the (pictures, tokens, width) that the language model meets."""
+        """(images, 3, height, width) to the (images, tokens, width) that the language model meets."""
         grid = None
         if self.config.is_native:
             grid = tuple(edge // self.config.image_settings["patch"] for edge in pixel_values.shape[2:])
         return connected(self.connector, self.encoder_features(pixel_values), grid)
 
     def measure_connector(self: Any) -> None:
-        """Find out by running it how many tokens a subclass, or a connector that was put in, makes of a picture."""
+        """Find out by running it how many tokens a subclass, or a connector that was put in, makes of an image."""
         if is_own(type(self)) or not (isinstance(self.connector, Connector) or self.config.connector):
             if not isinstance(self.connector, Connector):
                 shards.gather_with_children(self.connector)
                 shards.declare_children(self.connector)
             with probing(self):
                 features = self.encode_images(self._blank(2, side=2))
-            count = checked_tokens(features, 2, self._picture_width, f"model.architecture: {type(self).__name__}")
+            count = checked_tokens(features, 2, self._image_width, f"model.architecture: {type(self).__name__}")
             if self.config.is_native:
                 with probing(self):
                     count *= count == self.encode_images(self._blank(1, side=3)).shape[1]
             self.config.image_seq_len = count if self.config.fusion == "inline" else 1
 
-    def place_pictures(
+    def place_images(
         self: Any,
         input_ids: Tensor,
         pixel_values: Tensor | None,
@@ -50,24 +50,24 @@ class PictureEncodingMixin:
         cache: Cache | None = None,
         image_grids: Any = None,
         frame_times: Any = None,
-    ) -> tuple[Pictures | None, Tensor]:
-        """Encode the pictures, and say for each token which picture it sees, or which vector replaces it."""
+    ) -> tuple[ImageFeatures | None, Tensor]:
+        """Encode the images, and say for each token which image it sees, or which vector replaces it."""
         ids, real = input_ids.cpu(), real.cpu()
         views = Views(self.config, self._unpadded(pixel_values, ids, real), image_grids, frame_times)
-        pictures = self._encode(views, int(((ids == self.config.image_token_id) & real).sum()), cache)
-        return pictures, self.fusion.index(ids, real, starts.cpu(), cache)
+        images = self._encode(views, int(((ids == self.config.image_token_id) & real).sum()), cache)
+        return images, self.fusion.index(ids, real, starts.cpu(), cache)
 
     def _unpadded(self: Any, pixel_values: Tensor | None, input_ids: Tensor, real: Tensor | None) -> Tensor | None:
         if pixel_values is None or pixel_values.ndim != 5:
             return pixel_values
         is_image = (input_ids == self.config.image_token_id) & real
-        return without_padding_pictures(pixel_values, is_image, self.config.image_seq_len)
+        return without_padding_images(pixel_values, is_image, self.config.image_seq_len)
 
-    def _encode(self: Any, views: Views, image_tokens: int, cache: Cache | None) -> Pictures | None:
+    def _encode(self: Any, views: Views, image_tokens: int, cache: Cache | None) -> ImageFeatures | None:
         counts = views.token_counts()
         if image_tokens != sum(counts):
             raise UsageError(
-                f"The input has {image_tokens} <image> tokens for {len(views)} pictures of {sum(counts)} tokens in "
+                f"The input has {image_tokens} <image> tokens for {len(views)} images of {sum(counts)} tokens in "
                 "all. Make it with this model's VLOOMProcessor, pass its pixel_values, and do not truncate it."
             )
         if self.config.is_native:
@@ -75,7 +75,7 @@ class PictureEncodingMixin:
         elif len(views):
             encoded = self.connector(views.values) if views.are_features else self.encode_images(views.values)
         else:
-            encoded = self.encode_images(self._blank(1)) if self._needs_a_picture() else []
+            encoded = self.encode_images(self._blank(1)) if self._needs_an_image() else []
         if not len(encoded):
             return self.fusion.with_earlier(None, cache)
         is_even = isinstance(encoded, Tensor)
@@ -83,11 +83,11 @@ class PictureEncodingMixin:
         if self.config.fusion == "inline" and lengths[: len(counts)] != counts:
             made, wanted = next(pair for pair in zip(lengths, counts, strict=False) if pair[0] != pair[1])
             raise UsageError(
-                f"The connector makes {made} tokens of a picture, not {wanted}. After changing it, make the processor "
+                f"The connector makes {made} tokens of an image, not {wanted}. After changing it, make the processor "
                 "again with VLOOMProcessor.for_model."
             )
-        pictures = Pictures(encoded.flatten(0, 1) if is_even else torch.cat(encoded), tuple(lengths))
-        return self.fusion.with_earlier(pictures if views.times is None else _as_clips(pictures, views.times), cache)
+        images = ImageFeatures(encoded.flatten(0, 1) if is_even else torch.cat(encoded), tuple(lengths))
+        return self.fusion.with_earlier(images if views.times is None else _as_clips(images, views.times), cache)
 
     def _encoded_by_shape(self: Any, views: Views) -> list[Tensor]:
         """Any blanks come last, where no token sees them."""
@@ -96,7 +96,7 @@ class PictureEncodingMixin:
             return connected(self.connector, batch, grid) if views.are_features else self.encode_images(batch)
 
         calls = len(set(views.grids)) if len(views) else 0
-        wanted = calls or int(self._needs_a_picture())
+        wanted = calls or int(self._needs_an_image())
         if shards.has_shards(self.vision_model):
             # Each call gathers the encoder's shards, so all ranks make as many, and agree on that before the first.
             wanted = int(ranks.highest([wanted])[0])
@@ -109,21 +109,21 @@ class PictureEncodingMixin:
         size = side * settings["patch"] * settings["merge"] if self.config.is_native else settings["size"]
         return torch.zeros(count, 3, size, size, device=self.device)
 
-    def _needs_a_picture(self: Any) -> bool:
+    def _needs_an_image(self: Any) -> bool:
         """Ranks must make the same calls and get the same gradients, and a loss must reach something that trains."""
         if shards.has_shards(self.vision_model):
             return True
         return self.training and (ranks.world_size() > 1 or not trains(self.language_model))
 
 
-def _as_clips(pictures: Pictures, times: list[float]) -> Pictures:
-    """A clip's frames become one picture, and each vector is marked with its frame's time and number."""
+def _as_clips(images: ImageFeatures, times: list[float]) -> ImageFeatures:
+    """A clip's frames become one image, and each vector is marked with its frame's time and number."""
     lengths: list[int] = []
     places: list[tuple[float, int]] = []
-    for length, time in zip(pictures.lengths, [*times, *[STILL] * len(pictures.lengths)], strict=False):
+    for length, time in zip(images.lengths, [*times, *[STILL] * len(images.lengths)], strict=False):
         places.append((time, places[-1][1] + 1 if time > 0 else 0))
         lengths.append(length + (lengths.pop() if time > 0 else 0))
-    each = torch.tensor(places, device="cpu").repeat_interleave(torch.tensor(pictures.lengths, device="cpu"), dim=0)
-    seconds, numbers = send(each, pictures.features.device).T
-    code = place_code(seconds, numbers, pictures.features.shape[1]) * (seconds >= 0)[:, None]
-    return Pictures(pictures.features + code.to(pictures.features.dtype), tuple(lengths))
+    each = torch.tensor(places, device="cpu").repeat_interleave(torch.tensor(images.lengths, device="cpu"), dim=0)
+    seconds, numbers = send(each, images.features.device).T
+    code = place_code(seconds, numbers, images.features.shape[1]) * (seconds >= 0)[:, None]
+    return ImageFeatures(images.features + code.to(images.features.dtype), tuple(lengths))

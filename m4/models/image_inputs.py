@@ -1,4 +1,4 @@
-"""What the encoder is given: whole pictures, tiles and frames, of one shape or each of its own."""
+"""What the encoder is given: whole images, tiles and frames, of one shape or each of its own."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ STILL = -1.0
 
 @dataclass
 class Views:
-    """A call's picture arguments. `values` are pixels, or with `are_features` the encoder's outputs."""
+    """A call's image arguments. `values` are pixels, or with `are_features` the encoder's outputs."""
 
     config: Any
     values: Any = None
@@ -35,7 +35,7 @@ class Views:
                 raise UsageError("With image_fit: native, pass the processor's image_grids beside its pixel_values.")
             self.grids = [tuple(grid) for grid in self.grids]
         if self.times is not None and len(self.times) != len(self):
-            raise UsageError(f"There are {len(self.times)} frame_times for {len(self)} pictures and frames.")
+            raise UsageError(f"There are {len(self.times)} frame_times for {len(self)} images and frames.")
 
     def __len__(self) -> int:
         return 0 if self.values is None else len(self.grids if self.config.is_native else self.values)

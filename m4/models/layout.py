@@ -1,4 +1,4 @@
-"""Where the documents, the labels and the pictures of a batch lie, worked out on the host.
+"""Where the documents, the labels and the images of a batch lie, worked out on the host.
 
 The collator does that ahead of time, so that the model never has to wait for an answer from the device.
 """
@@ -19,7 +19,7 @@ from m4.models.language.loss import IGNORE_INDEX
 
 @dataclass
 class Layout:
-    # Which tokens see or hold which picture, in the fusion's own form.
+    # Which tokens see or hold which image, in the fusion's own form.
     places: Any
     image_tokens: int = 0
     position_ids: Tensor | None = None
@@ -42,7 +42,7 @@ def lay_out(
     position_ids: Tensor | None = None,
     labels: Tensor | None = None,
     cache: Cache | None = None,
-    picture_index: Tensor | None = None,
+    image_index: Tensor | None = None,
     *,
     trees: bool = False,
 ) -> Layout:
@@ -64,14 +64,14 @@ def lay_out(
     forks = starts & real & (positions > 0) if trees and positions is not None else torch.zeros_like(real)
     edges = torch.where(real, starts, F.pad(real[:, :-1], (1, 0), value=True)).flatten().nonzero()[:, 0]
     lengths, starts = edges.diff(append=edges.new_tensor([ids.numel()])).tolist(), starts & ~forks
-    if picture_index is None:
-        picture_index = fusion.index(ids, real, starts, cache)
+    if image_index is None:
+        image_index = fusion.index(ids, real, starts, cache)
     documents, before = Boundaries.of(lengths), torch.arange(ids.numel(), device="cpu") - 1
     if positions is not None and forks.any():
         documents = Boundaries.of_trees(lengths, (positions * forks).flatten()[edges].tolist())
-        _follow_the_forks(fusion, documents, ids.flatten(), picture_index.view(-1), before)
+        _follow_the_forks(fusion, documents, ids.flatten(), image_index.view(-1), before)
     layout = Layout(
-        fusion.places(picture_index.cpu()), int(((ids == config.image_token_id) & real).sum()), positions, real
+        fusion.places(image_index.cpu()), int(((ids == config.image_token_id) & real).sum()), positions, real
     )
 
     if positions is not None and is_packed(positions, real):

@@ -1,4 +1,4 @@
-"""Taking the picture inputs of transformers' own processors, which are padded and come with masks."""
+"""Taking the image inputs of transformers' own processors, which are padded and come with masks."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from torch import Tensor
 from m4.errors import UsageError
 
 
-def without_padding_pictures(pixel_values: Tensor, is_image: Tensor, tokens_per_picture: int) -> Tensor:
-    """They give (rows, pictures, 3, size, size), with blank pictures to fill each row."""
-    counts = is_image.sum(1, keepdim=True).to(pixel_values.device) // tokens_per_picture
+def without_padding_images(pixel_values: Tensor, is_image: Tensor, tokens_per_image: int) -> Tensor:
+    """They give (rows, images, 3, size, size), with blank images to fill each row."""
+    counts = is_image.sum(1, keepdim=True).to(pixel_values.device) // tokens_per_image
     return pixel_values[torch.arange(pixel_values.shape[1], device=counts.device) < counts]
 
 
 def drop_implied_masks(inputs: dict[str, Any]) -> None:
-    """Their masks follow from the token ids, as long as no picture is partly padding."""
+    """Their masks follow from the token ids, as long as no image is partly padding."""
     inputs.pop("image_attention_mask", None)
     mask = inputs.pop("pixel_attention_mask", None)
     if mask is not None and (mask.flatten(2).any(-1) != mask.flatten(2).all(-1)).any():
-        raise UsageError("Pictures that are partly padding are not supported. Make the inputs with VLOOMProcessor.")
+        raise UsageError("Images that are partly padding are not supported. Make the inputs with VLOOMProcessor.")

@@ -84,7 +84,7 @@ def freeze_parts(model: Any) -> None:
 
 
 def steady_encoder(model: nn.Module) -> None:
-    """A frozen encoder has no dropout. Batch statistics would tie a picture to whatever shares its micro-batch."""
+    """A frozen encoder has no dropout. Batch statistics would tie an image to whatever shares its micro-batch."""
     if (encoder := encoder_of(model)) is None:
         return
     if not trains(encoder):

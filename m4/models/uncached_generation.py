@@ -33,9 +33,9 @@ def generate_by_rereading(
         raise UsageError(f"{type(model).__name__} can use return_dict_in_generate for one prompt only.")
     real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
     views = Views(model.config, None if pixel_values is None else pixel_values.to(ids.device), image_grids, frame_times)
-    pictures = views.by_row(((ids == model.config.image_token_id) & real).sum(1).tolist())
+    images = views.by_row(((ids == model.config.image_token_id) & real).sum(1).tolist())
     outputs = []
-    for row, kept, own in zip(ids, real, pictures, strict=True):
+    for row, kept, own in zip(ids, real, images, strict=True):
         reader = _Rereader(model, own)
         output = reader.generate(
             row[kept][None], attention_mask=kept[kept][None].long(), **options | {"use_cache": False}
@@ -48,25 +48,25 @@ def generate_by_rereading(
 
 
 class _Rereader(PreTrainedModel, GenerationMixin):
-    """One prompt's pictures and the model, in the form that transformers' loop takes."""
+    """One prompt's images and the model, in the form that transformers' loop takes."""
 
-    def __init__(self, model: Any, pictures: dict[str, Any]) -> None:
+    def __init__(self, model: Any, images: dict[str, Any]) -> None:
         super().__init__(PreTrainedConfig(vocab_size=model.config.num_tokens))
-        self.inner, self.pictures, self.generation_config = model, pictures, model.generation_config
+        self.inner, self.images, self.generation_config = model, images, model.generation_config
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> CausalLMOutputWithPast:
         config = self.inner.config
         inputs = {
             "input_ids": input_ids,
             "attention_mask": torch.ones_like(input_ids),
-            **{name: _repeated(values, len(input_ids)) for name, values in self.pictures.items()},
+            **{name: _repeated(values, len(input_ids)) for name, values in self.images.items()},
             "logits_to_keep": 1,
         }
         logits = call(self.inner, inputs).get("logits")
         if logits is None:
             raise UsageError(f"model.architecture: without labels, {type(self.inner).__name__} must return `logits`.")
         logits = logits[:, -1:, : config.num_tokens].clone()
-        # It would stand for a picture that is not there.
+        # It would stand for an image that is not there.
         logits[..., config.image_token_id] = -torch.inf
         return CausalLMOutputWithPast(logits=logits)
 

@@ -1,4 +1,4 @@
-"""`VLOOMForCausalLM`: a stock language model that sees pictures."""
+"""`VLOOMForCausalLM`: a stock language model that sees images."""
 
 import inspect
 import logging
@@ -23,9 +23,9 @@ from m4.models.calling import inherit_keywords
 from m4.models.config import VLOOMConfig
 from m4.models.connectors.connector import Connector
 from m4.models.fusion import FUSIONS
-from m4.models.fusion.base import Pictures
-from m4.models.generation import PictureGenerationMixin
-from m4.models.image_encoding import PictureEncodingMixin
+from m4.models.fusion.base import ImageFeatures
+from m4.models.generation import ImageGenerationMixin
+from m4.models.image_encoding import ImageEncodingMixin
 from m4.models.image_inputs import Views
 from m4.models.language.attention import kept_apart, takes_boundaries
 from m4.models.language.building import build_language_model
@@ -48,10 +48,10 @@ class VLOOMOutput(CausalOutput):
     token_losses: Tensor | None = None
 
 
-class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGenerationMixin):
+class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenerationMixin):
     input_modalities: ClassVar = ("image", "video", "text")
     accepts_loss_kwargs = True
-    _passes_pictures_on = True
+    _passes_images_on = True
     _no_split_modules: ClassVar = ["GatedCrossAttention", "Connector", "DecoupledEmbedding", "DecoupledLinear"]
 
     def __init__(self, config: VLOOMConfig, vision_model: nn.Module | None = None) -> None:
@@ -64,9 +64,9 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         self.language_model = build_language_model(config.text_config, config.num_pretrained_tokens)
         width = self.get_input_embeddings().embedding_dim
         self.connector = self.build_connector(width)
-        self._picture_width = self.connector.out_features if isinstance(self.connector, Connector) else width
+        self._image_width = self.connector.out_features if isinstance(self.connector, Connector) else width
         self.fusion = FUSIONS[config.fusion](config)
-        self.cross_attention = self.fusion.attach(self.language_model, self._picture_width)
+        self.cross_attention = self.fusion.attach(self.language_model, self._image_width)
         self.post_init()
         self.apply_freezing()
         custom_init.initialize_stock_parts(self)
@@ -74,11 +74,11 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if forward := vars(cls).get("forward"):
-            # Generation with a cache encodes the pictures ahead of `forward`, which must then pass them on unseen.
+            # Generation with a cache encodes the images ahead of `forward`, which must then pass them on unseen.
             named = inspect.signature(forward).parameters
             inherit_keywords(forward, super(cls, cls).forward)
-            cls._passes_pictures_on &= "pictures" in inspect.signature(forward).parameters and (
-                "pixel_values" not in named or "pictures" in named
+            cls._passes_images_on &= "image_features" in inspect.signature(forward).parameters and (
+                "pixel_values" not in named or "image_features" in named
             )
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +86,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         with faster_products(self):
-            if self._passes_pictures_on and self.cache_is_sound:
+            if self._passes_images_on and self.cache_is_sound:
                 return super().generate(*args, **kwargs)
             return generate_by_rereading(self, *args, **kwargs)
 
@@ -117,8 +117,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         vision_features: Tensor | None = None,
-        pictures: Pictures | None = None,
-        picture_index: Tensor | None = None,
+        image_features: ImageFeatures | None = None,
+        image_index: Tensor | None = None,
         layout: Layout | None = None,
         past_key_values: Cache | None = None,
         return_logits: bool | None = None,
@@ -126,12 +126,12 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         frame_times: Any = None,
         **kwargs: Any,
     ) -> VLOOMOutput:
-        """`pixel_values` are the batch's pictures in the order of their `<image>` tokens, without padding.
+        """`pixel_values` are the batch's images in the order of their `<image>` tokens, without padding.
 
         Position ids that restart mark the documents packed into a row. The loss is the sum over labels, times their
         `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the encoder's
         outputs, may stand in for `pixel_values`. `layout` is the collator's, and is worked out here if it is not
-        given. `pictures` and `picture_index` are `generate`'s. With labels there are logits only if `return_logits`
+        given. `image_features` and `image_index` are `generate`'s. With labels there are logits only if `return_logits`
         says so, or by default in evaluation without gradients. `image_grids` and `frame_times` are the processor's.
         """
         cache = past_key_values if cache is None else cache
@@ -140,14 +140,14 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         if return_logits is None:
             return_logits = layout is None and not self.training and not torch.is_grad_enabled()
         if layout is None:
-            layout = self._lay_out(input_ids, attention_mask, position_ids, labels, cache, picture_index)
-        if picture_index is None:
+            layout = self._lay_out(input_ids, attention_mask, position_ids, labels, cache, image_index)
+        if image_index is None:
             pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
             given = pixel_values if vision_features is None else vision_features
             views = Views(self.config, given, image_grids, frame_times, are_features=vision_features is not None)
-            pictures = self._encode(views, layout.image_tokens, cache)
+            image_features = self._encode(views, layout.image_tokens, cache)
 
-        inputs = self.fusion.join(self.language_model, input_ids, pictures, layout.places)
+        inputs = self.fusion.join(self.language_model, input_ids, image_features, layout.places)
         if labels is not None and use_cache is None:
             use_cache = False
         inputs |= {"attention_mask": attention_mask, "position_ids": layout.position_ids, "use_cache": use_cache}
@@ -182,9 +182,9 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         self.fusion.finish(inputs, layout.places, output.get(CACHE))
         return VLOOMOutput(**result, **{name: output.get(name) for name in (CACHE, "hidden_states", "attentions")})
 
-    def hides_picture(self, input_ids: Tensor) -> Tensor:
-        """Tokens after which the latest picture is out of sight."""
-        return self.fusion.hides_picture(input_ids)
+    def hides_image(self, input_ids: Tensor) -> Tensor:
+        """Tokens after which the latest image is out of sight."""
+        return self.fusion.hides_image(input_ids)
 
     def _lay_out(
         self,
@@ -193,12 +193,12 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         position_ids: Tensor | None,
         labels: Tensor | None,
         cache: Cache | None,
-        picture_index: Tensor | None,
+        image_index: Tensor | None,
     ) -> Layout:
-        if picture_index is not None and position_ids is not None and labels is None:
+        if image_index is not None and position_ids is not None and labels is None:
             # A step of generation, whose prompt was looked at when it began.
-            return send(Layout(self.fusion.places(picture_index.cpu()), position_ids=position_ids), input_ids.device)
-        found = lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache, picture_index)
+            return send(Layout(self.fusion.places(image_index.cpu()), position_ids=position_ids), input_ids.device)
+        found = lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache, image_index)
         return send(found, input_ids.device)
 
     def _attention(
@@ -236,7 +236,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, PictureEncodingMixin, PictureGe
         self.measure_connector()
         with probing(self):
             kernel.check(self.device)
-            self.fusion.check(self.language_model, self._picture_width)
+            self.fusion.check(self.language_model, self._image_width)
         if not self.config.freeze_lm_head and self.get_output_embeddings().partially_freeze:
             logger.warning("freeze_lm_head is off, but the head is tied to the frozen embedding and stays frozen.")
 

@@ -1,4 +1,4 @@
-"""A page on which to talk to a model, with several pictures, clips and turns."""
+"""A page on which to talk to a model, with several images, clips and turns."""
 
 import html
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Exchange:
 
 
 def conversation(history: list[Exchange], as_chat: bool) -> Document:
-    """The prompt for the last answer. Without `as_chat`, only that exchange's pictures and text, to be continued."""
+    """The prompt for the last answer. Without `as_chat`, only that exchange's images and text, to be continued."""
 
     def asked(exchange: Exchange) -> list[Part]:
         pages = [page for path in exchange.files for page in _attached(path).pages()]

@@ -31,7 +31,7 @@ def _one(key: str) -> Callable[[Line], dict[str, Any]]:
 CHARTS: dict[str, Callable[[Line], dict[str, Any]]] = {
     "Loss": lambda line: {"training": line["loss"], "validation": line.get("val_loss")},
     "Loss per source": lambda line: {name: source["loss"] for name, source in line.get("sources", {}).items()},
-    "Blind gap: validation loss with the wrong pictures, minus with the right": _one("val_blind_gap"),
+    "Blind gap: validation loss with the wrong images, minus with the right": _one("val_blind_gap"),
     "Gate openings: mean |tanh| of the attention gate": lambda line: {
         f"layer {layer}": gates["attention"] for layer, gates in line.get("gates", {}).items()
     },
@@ -88,9 +88,9 @@ def _described(name: str, folder: Path, lines: list[Line]) -> dict[str, Any]:
     steps = [
         steps[index] for index in sorted({round(x) for x in np.linspace(0, len(steps) - 1, MOST_SAMPLE_STEPS)}) if steps
     ]
-    by_picture: dict[tuple[str, ...], dict[int, str]] = defaultdict(dict)
+    by_image: dict[tuple[str, ...], dict[int, str]] = defaultdict(dict)
     for sample in samples:
-        by_picture[sample["picture"], sample["prompt"], sample["truth"]][sample["step"]] = sample["answer"]
+        by_image[sample["picture"], sample["prompt"], sample["truth"]][sample["step"]] = sample["answer"]
     return {
         "name": name,
         "steps": lines[-1]["step"],
@@ -104,7 +104,7 @@ def _described(name: str, folder: Path, lines: list[Line]) -> dict[str, Any]:
         "skips": skips[:MOST_SKIPS],
         "skipped": len(skips),
         "sample_steps": steps,
-        "samples": by_picture,
+        "samples": by_image,
     }
 
 
@@ -136,6 +136,6 @@ def _chart(title: str, runs: dict[str, list[Line]]) -> str | None:
     axes.set_xlabel("step")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg")
-    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
+    image = io.BytesIO()
+    figure.savefig(image, format="svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,1 +1,1 @@
-"""From text and pictures to tensors, the same way in training and inference."""
+"""From text and images to tensors, the same way in training and inference."""

@@ -9,7 +9,7 @@ import numpy as np
 from m4.errors import UsageError
 from m4.models.language.tokens import BOUNDARY, GLOBAL_VIEW, IMAGE, TILE
 from m4.processing.chat import content_of, rendered_spans
-from m4.processing.prompts import PictureMarkup
+from m4.processing.prompts import ImageMarkup
 from m4.processing.spans import Span, SpanTokenizer
 
 _VIEWS = re.compile(TILE.format(r"(\d)", r"(\d)") + "|" + GLOBAL_VIEW)
@@ -18,7 +18,7 @@ _VIEWS = re.compile(TILE.format(r"(\d)", r"(\d)") + "|" + GLOBAL_VIEW)
 def assistant_mask(
     render: Callable[..., str],
     tokenizer: SpanTokenizer,
-    markup: PictureMarkup,
+    markup: ImageMarkup,
     text_version: int,
     conversation: list[dict[str, Any]],
     ids: list[int],
@@ -35,8 +35,8 @@ def assistant_mask(
     spans: list[Span] = []
     for span in rendered_spans(render, tokenizer, messages, learned, text_version):
         if span is None:
-            follows_picture = markup.shares_boundary and spans and spans[-1].text.endswith(IMAGE + BOUNDARY)
-            span = Span(markup.of(next(grids, (0, 0))).removeprefix(BOUNDARY if follows_picture else ""), markup=True)
+            follows_image = markup.shares_boundary and spans and spans[-1].text.endswith(IMAGE + BOUNDARY)
+            span = Span(markup.of(next(grids, (0, 0))).removeprefix(BOUNDARY if follows_image else ""), markup=True)
         if span.text:
             spans.append(span)
     expected, owners = tokenizer(spans)
@@ -59,7 +59,7 @@ def _entries(content: Any) -> list[dict[str, Any]]:
 
 
 def tile_grids(text: str) -> Iterator[tuple[int, int]]:
-    """The rows and columns of each picture's tiles."""
+    """The rows and columns of each image's tiles."""
     last = 0, 0
     for view in _VIEWS.finditer(text):
         if view[1]:

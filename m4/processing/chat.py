@@ -1,4 +1,4 @@
-"""Chats: a template that knows of pictures, and which of the tokens that it gives are learned."""
+"""Chats: a template that knows of images, and which of the tokens that it gives are learned."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from m4.processing.templates import clock_of
 
 CLIP = Span(IMAGE, markup=True)
 
-# Put before a language model's template, it turns lists of text and pictures into the strings that it expects.
+# Put before a language model's template, it turns lists of text and images into the strings that it expects.
 _FLATTEN = (
     "{%- set flat = namespace(messages=[], text='') -%}"
     "{%- for message in messages -%}"
@@ -65,7 +65,7 @@ _DEFAULT = (
 
 
 def multimodal_template(tokenizer: PreTrainedTokenizerBase, prepend_bos: bool) -> str:
-    """The tokenizer's template or a default, made to take pictures and to start as every document does."""
+    """The tokenizer's template or a default, made to take images and to start as every document does."""
     template = tokenizer.get_chat_template() if tokenizer.chat_template else _DEFAULT
     probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
 
@@ -108,7 +108,7 @@ class Opening:
 def chat_spans(processor: Any, tokenizer: SpanTokenizer, parts: Sequence[Opening | Span | None]) -> list[Span | None]:
     """A chat as its template writes it, with the answers and their stop tokens learned.
 
-    Among `parts` and in the result, None is a picture. Among `parts`, CLIP is a video. An empty last turn of the
+    Among `parts` and in the result, None is an image. Among `parts`, CLIP is a video. An empty last turn of the
     assistant asks for an answer.
     """
 
@@ -159,9 +159,9 @@ def rendered_spans(
     except (TemplateError, TypeError) as error:
         raise UsageError(f"The chat template refuses it: {first_line(error)}") from error
     *answered, rest = rendered.split(END)
-    pictures = sum(entry.get("text", IMAGE) == IMAGE for message in messages for entry in message["content"])
-    if len(answered) != len(answers) or rendered.count(IMAGE) != pictures:
-        raise UsageError("The chat template drops or repeats one of its answers or pictures.")
+    images = sum(entry.get("text", IMAGE) == IMAGE for message in messages for entry in message["content"])
+    if len(answered) != len(answers) or rendered.count(IMAGE) != images:
+        raise UsageError("The chat template drops or repeats one of its answers or images.")
 
     spans: list[Span] = []
     stretches = [*answered, rest]
@@ -181,9 +181,9 @@ def rendered_spans(
         spans += [Span(before[:start], markup=True), Span(before[start:] + ending, markup=True, learned=True)]
         stretches[index + 1] = after[stop:]
     spans.append(Span(stretches[-1], markup=True))
-    return [piece for span in spans for piece in _around_pictures(span)]
+    return [piece for span in spans for piece in _around_images(span)]
 
 
-def _around_pictures(span: Span) -> list[Span | None]:
+def _around_images(span: Span) -> list[Span | None]:
     texts = span.text.split(IMAGE)
     return [piece for text in texts for piece in (None, Span(text, span.markup, span.learned))][1:]

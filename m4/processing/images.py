@@ -1,4 +1,4 @@
-"""Decoding a picture in any format and mode."""
+"""Decoding an image in any format and mode."""
 
 import base64
 import io
@@ -49,7 +49,7 @@ _MAY_SAY_WHICH_WAY_IS_UP = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile typ
 
 
 def load_image(source: ImageInput, max_pixels: int = MAX_PIXELS, enough: int | None = None) -> Image.Image:
-    """An upright RGB picture, with anything transparent laid on white.
+    """An upright RGB image, with anything transparent laid on white.
 
     A JPEG file may come out smaller, but with edges of at least `enough` pixels.
     """
@@ -100,8 +100,8 @@ def _read(source: ImageInput, max_pixels: int, use: Callable[[Image.Image], T]) 
     if isinstance(file, np.ndarray | Tensor):
         file = to_pil_image(file)
     if not isinstance(file, Image.Image | str | os.PathLike | bytes):
-        raise UsageError(f"A picture must be a PIL image, a path, bytes or an array, not {type(file).__name__}.")
-    name = "the picture" if isinstance(file, bytes | Image.Image) else os.fspath(file)
+        raise UsageError(f"An image must be a PIL image, a path, bytes or an array, not {type(file).__name__}.")
+    name = "the image" if isinstance(file, bytes | Image.Image) else os.fspath(file)
     if name.startswith(("http://", "https://")):
         raise UsageError("The image is a URL, and URLs are not fetched. Download it first.")
     with _failures_named(name, max_pixels):

@@ -1,4 +1,4 @@
-"""A batch of prompts' pictures and clips, in the order in which the prompts name them."""
+"""A batch of prompts' images and clips, in the order in which the prompts name them."""
 
 import re
 from collections.abc import Mapping
@@ -14,26 +14,26 @@ from m4.models.image_inputs import STILL
 from m4.models.language.tokens import IMAGE
 from m4.processing.images import image_size, load_image
 from m4.processing.pixels import ImageProcessor
-from m4.processing.prompts import VIDEO, PictureMarkup
+from m4.processing.prompts import VIDEO, ImageMarkup
 from m4.processing.video import Clip, each_frame, sample_clip
 
 
 @dataclass
 class Media:
     fitter: ImageProcessor
-    markup: PictureMarkup
-    # What stands in the text for each picture or clip.
+    markup: ImageMarkup
+    # What stands in the text for each image or clip.
     written: list[str] = field(default_factory=list)
     views: list[Tensor] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
 
     def gather(self, prompts: list[str], images: Any, videos: Any, metadata: Any) -> None:
         """Without videos, `<video>` is only text."""
-        pictures = iter(_in_prompt_order(images, [prompt.count(IMAGE) for prompt in prompts]))
+        ordered = iter(_in_prompt_order(images, [prompt.count(IMAGE) for prompt in prompts]))
         clips, described = _clips(videos, sum(prompt.count(VIDEO) for prompt in prompts)), _flat(metadata or [])
         for tag in re.findall(f"{IMAGE}|{VIDEO}" if clips else IMAGE, "\n".join(prompts)):
             if tag == IMAGE:
-                self._add_picture(load_image(next(pictures)))
+                self._add_image(load_image(next(ordered)))
             else:
                 self._add_clip(clips.pop(0), described.pop(0) if described else None)
 
@@ -41,9 +41,9 @@ class Media:
         timed = {"frame_times": self.times} if self.markup.joins_frames and set(self.times) != {STILL} else {}
         return self.fitter.inputs(self.views) | timed if self.views else {}
 
-    def _add_picture(self, picture: Any) -> None:
-        self.written.append(self.markup.of(self.fitter.grid(picture.size)))
-        self.views += self.fitter.fit(picture)
+    def _add_image(self, image: Any) -> None:
+        self.written.append(self.markup.of(self.fitter.grid(image.size)))
+        self.views += self.fitter.fit(image)
         self.times.append(STILL)
 
     def _add_clip(self, source: Any, metadata: Any) -> None:
@@ -92,12 +92,12 @@ def _in_prompt_order(images: Any, counts: list[int]) -> list[Any]:
     listed = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
     if not any(entry is None or isinstance(entry, list | tuple) for entry in listed):
         if len(listed) != sum(counts):
-            raise UsageError(f"The text has {sum(counts)} {IMAGE} placeholders for {len(listed)} pictures.")
+            raise UsageError(f"The text has {sum(counts)} {IMAGE} placeholders for {len(listed)} images.")
         return listed
     if len(listed) != len(counts):
-        raise UsageError(f"There are {len(counts)} prompts but {len(listed)} lists of pictures.")
+        raise UsageError(f"There are {len(counts)} prompts but {len(listed)} lists of images.")
     groups = [[] if entry is None else entry if isinstance(entry, list | tuple) else [entry] for entry in listed]
     for index, (group, count) in enumerate(zip(groups, counts, strict=True)):
         if len(group) != count:
-            raise UsageError(f"Prompt {index} has {count} {IMAGE} placeholders for {len(group)} pictures.")
-    return [picture for group in groups for picture in group]
+            raise UsageError(f"Prompt {index} has {count} {IMAGE} placeholders for {len(group)} images.")
+    return [image for group in groups for image in group]

@@ -1,4 +1,4 @@
-"""From a picture to the pixels that an encoder wants, as its own library would make them."""
+"""From an image to the pixels that an encoder wants, as its own library would make them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -36,13 +36,13 @@ class ImageProcessor:
 
     @property
     def smallest_edge(self) -> int | None:
-        """Below this a picture would have to be enlarged. None where its tokens follow from its true size."""
+        """Below this an image would have to be enlarged. None where its tokens follow from its true size."""
         if self.settings.resize in ("tiles", "native"):
             return None
         return math.ceil(self.settings.size / self.settings.crop_fraction)
 
     def grid(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The rows and columns of tiles or of tokens, for a picture of this width and height; (0, 0) for a square."""
+        """The rows and columns of tiles or of tokens, for an image of this width and height; (0, 0) for a square."""
         if not self.is_native:
             return tiles.grid(size, self.settings) if self.settings.resize == "tiles" else (0, 0)
         cell, most = self.settings.patch * self.settings.merge, self.settings.max_tokens
@@ -53,7 +53,7 @@ class ImageProcessor:
         return rows, columns
 
     def inputs(self, views: Sequence[Tensor]) -> dict[str, Any]:
-        """The model's arguments, from (3, height, width) bytes. Pictures at their own shape go as their patches."""
+        """The model's arguments, from (3, height, width) bytes. Images at their own shape go as their patches."""
         if not self.is_native:
             return {"pixel_values": self.normalize(torch.stack(list(views)))}
         patch = self.settings.patch
@@ -68,7 +68,7 @@ class ImageProcessor:
         return torch.cat([fitter.fit(frame, first.size) for frame in chain([first], rest)])
 
     def fit(self, image: Image.Image, true_size: tuple[int, int] | None = None) -> Tensor:
-        """An RGB picture as (views, 3, height, width) bytes: any tiles, then the whole."""
+        """An RGB image as (views, 3, height, width) bytes: any tiles, then the whole."""
         size = self.settings.size
         if self.is_native:
             rows, columns = self.grid(true_size or image.size)
@@ -118,6 +118,6 @@ class ImageProcessor:
         return resize_tensor(pil_to_tensor(image), [height, width], interpolation)
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """(pictures, 3, size, size) bytes as the encoder's floats, on the same device."""
+        """(images, 3, size, size) bytes as the encoder's floats, on the same device."""
         mean, std = send(torch.tensor([self.settings.mean, self.settings.std]), pixels.device).view(2, 3, 1, 1)
         return pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255).sub_(mean).div_(std)

@@ -1,4 +1,4 @@
-"""`VLOOMProcessor`: prompts and pictures in, the model's inputs out."""
+"""`VLOOMProcessor`: prompts and images in, the model's inputs out."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from m4.processing.chat import VIDEOS_AS_TEXT, has_video, multimodal_template
 from m4.processing.content_tokens import content_tokens
 from m4.processing.media import Media
 from m4.processing.pixels import ImageProcessor
-from m4.processing.prompts import VIDEO, PictureMarkup
+from m4.processing.prompts import VIDEO, ImageMarkup
 from m4.processing.spans import SpanTokenizer
 from m4.processing.templates import with_defaults
 
@@ -182,9 +182,9 @@ class VLOOMProcessor(ProcessorMixin):
         return content_tokens(self) if self.text_version > 1 else frozenset()
 
     @property
-    def markup(self) -> PictureMarkup:
+    def markup(self) -> ImageMarkup:
         tiled = self.image_settings.get("resize") == "tiles"
-        return PictureMarkup(
+        return ImageMarkup(
             self.image_seq_len,
             tiled,
             self.image_boundaries,
@@ -222,10 +222,10 @@ class VLOOMProcessor(ProcessorMixin):
         A prompt starts with BOS, if the tokenizer has one, and gets no EOS. Other keywords go to the tokenizer.
         """
         if text is None:
-            raise UsageError(f"Pass text=, with {tokens.IMAGE} where each picture goes.")
+            raise UsageError(f"Pass text=, with {tokens.IMAGE} where each image goes.")
         prompts = [text] if isinstance(text, str) else list(text)
         if tokenizer_options.pop("audio", None):
-            raise UsageError("These models take text, pictures and video, not audio.")
+            raise UsageError("These models take text, images and video, not audio.")
         media = Media(self.image_processor, self.markup)
         if do_image_splitting is not None:
             media.fitter.settings.split = do_image_splitting
@@ -243,7 +243,7 @@ class VLOOMProcessor(ProcessorMixin):
         batch |= media.inputs()
         image_tokens = sum(ids.count(self.image_token_id) for ids in batch["input_ids"])
         if image_tokens != "".join(media.written).count(tokens.IMAGE):
-            raise UsageError("Truncation cut a picture's tokens. Raise max_length, or shorten the prompt.")
+            raise UsageError("Truncation cut an image's tokens. Raise max_length, or shorten the prompt.")
         if return_tensors and len({len(ids) for ids in batch["input_ids"]}) > 1:
             raise UsageError("The prompts differ in length. Pass padding=True.")
         return BatchFeature(batch, tensor_type=return_tensors)

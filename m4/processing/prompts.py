@@ -1,4 +1,4 @@
-"""How pictures and clips are written among the text: one rule for training and for prompts."""
+"""How images and clips are written among the text: one rule for training and for prompts."""
 
 import re
 from collections.abc import Iterator
@@ -11,20 +11,20 @@ from m4.processing.video import Clip
 
 # In a prompt, where a clip goes. It is no token.
 VIDEO = "<video>"
-_PICTURES = re.compile(f"(?:{BOUNDARY})?((?:{IMAGE}(?:{BOUNDARY})?)+)")
+_IMAGES = re.compile(f"(?:{BOUNDARY})?((?:{IMAGE}(?:{BOUNDARY})?)+)")
 
 
 @dataclass(frozen=True)
-class PictureMarkup:
-    # 0 where a picture has a token for each cell of its grid.
+class ImageMarkup:
+    # 0 where an image has a token for each cell of its grid.
     image_seq_len: int
-    # Idefics3's markup. In IDEFICS', neighbouring pictures share the boundary between them.
+    # Idefics3's markup. In IDEFICS', neighbouring images share the boundary between them.
     tiled: bool
-    # False for LLaVA's, in which nothing stands around a picture.
+    # False for LLaVA's, in which nothing stands around an image.
     bounded: bool = True
-    # Under cross-attention, a clip is written as one picture.
+    # Under cross-attention, a clip is written as one image.
     joins_frames: bool = False
-    # LFM2-VL's, which has tokens of its own around a picture, and none between its rows.
+    # LFM2-VL's, which has tokens of its own around an image, and none between its rows.
     as_lfm2: bool = False
 
     @property
@@ -36,7 +36,7 @@ class PictureMarkup:
         return self.tiled or not self.image_seq_len
 
     def of(self, grid: tuple[int, int]) -> str:
-        """One picture, with so many rows and columns of tiles, or of tokens."""
+        """One image, with so many rows and columns of tiles, or of tokens."""
         if self.as_lfm2:
             return (IMAGE * (self.image_seq_len or grid[0] * grid[1])).join(LFM2_ENDS)
         view = IMAGE * self.image_seq_len or "\n".join([IMAGE * grid[1]] * grid[0])
@@ -64,4 +64,4 @@ class PictureMarkup:
             joined = "".join(next(written) for _ in range(run[1].count(IMAGE)))
             return joined.replace(BOUNDARY * 2, BOUNDARY) if self.shares_boundary else joined
 
-        return _PICTURES.sub(neighbours, text)
+        return _IMAGES.sub(neighbours, text)

@@ -66,7 +66,7 @@ class SpanTokenizer:
 
     def escape(self, literal: str) -> str:
         """Text that stays literal inside a span of markup."""
-        # Chats mark their pictures with IMAGE, whatever the tokenizer calls one.
+        # Chats mark their images with IMAGE, whatever the tokenizer calls one.
         return self._special.sub(lambda found: _ESCAPE.join(found[0]), literal).replace(IMAGE, _ESCAPE.join(IMAGE))
 
     def decode(self, ids: Any, **_: Any) -> str:

@@ -1,4 +1,4 @@
-"""Idefics3's way with large pictures: tiles in rows, then the whole. Its roundings are kept, to get its token ids."""
+"""Idefics3's way with large images: tiles in rows, then the whole. Its roundings are kept, to get its token ids."""
 
 from m4.models.vision.backend import ImageSettings
 
@@ -24,7 +24,7 @@ def _oriented(size: tuple[int, int], long: int, short: int) -> tuple[int, int]:
 
 
 def grid(size: tuple[int, int], settings: ImageSettings) -> tuple[int, int]:
-    """Rows and columns; (0, 0) for a picture that stays whole."""
+    """Rows and columns; (0, 0) for an image that stays whole."""
     size = scaled(size, settings)
     along = -(-max(size) // settings.size)
     across = max(1, -(-_short_side(size, along * settings.size) // settings.size))

@@ -1,4 +1,4 @@
-# Real backbones, both frozen, on generated pictures of coloured shapes: minutes on a laptop.
+# Real backbones, both frozen, on generated images of coloured shapes: minutes on a laptop.
 model:
   language_model_name: HuggingFaceTB/SmolLM2-135M
   vision_model_name: facebook/dinov2-small

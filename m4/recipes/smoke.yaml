@@ -1,4 +1,4 @@
-# Tiny random models on generated pictures: offline, in seconds.
+# Tiny random models on generated images: offline, in seconds.
 model:
   language_model_params:
     model_type: llama

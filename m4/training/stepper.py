@@ -44,7 +44,7 @@ class Stepper:
         self.schedule = Schedule(self.settings.train, self.feed.epochs, self.progress)
         # Where the run stood after its last whole step, with this rank's cursors. None while the weights change.
         self._standing: tuple[Progress, dict[int, Any]] | None = None
-        # The latest that was finite, if possible with pictures.
+        # The latest that was finite, if possible with images.
         self._good_batch: Batch | None = None
 
     @property
@@ -79,7 +79,7 @@ class Stepper:
 
         self._note(tally, updated=math.isfinite(norm))
         if math.isfinite(norm):
-            self._good_batch = next((batch for batch in batches if batch.pictures), self._good_batch or batches[0])
+            self._good_batch = next((batch for batch in batches if batch.images), self._good_batch or batches[0])
         *losses, objective, products, attention = ranks.summed([*own, *self.family.flops(mine)])
         (peak,) = ranks.highest([peak_gib(self.device)])
         tokens, seconds = tally.total("tokens"), time.perf_counter() - started

@@ -101,7 +101,7 @@ def test_a_chat_is_cut_at_a_turns_end_or_skipped():
         encoder_for(seq_len=len(shortened) - 1).pieces(chat())
 
 
-def test_an_answer_depends_on_the_picture_though_the_users_turn_ends_with_eos(backbones):
+def test_an_answer_depends_on_the_image_though_the_users_turn_ends_with_eos(backbones):
     model, processor = backbones.compose()
     processor.chat_template = processor.chat_template.replace("message['role'] == 'assistant' and ", "")
     encoder = DocumentEncoder(processor, EncodingSettings())
@@ -125,10 +125,10 @@ def test_cutting_loses_doubles_and_mislabels_nothing(parts, seq_len, kind):
     )
 
     def learned_with_their_pictures(piece):
-        per_picture = 2 * (5 if kind[1] else 1)
-        seen, rest = np.divmod(np.cumsum(piece.ids == encoder.processor.image_token_id), per_picture)
-        assert (seen[-1], rest[-1]) == (len(piece.pictures), 0)
-        return [(piece.ids[i], seen[i] and id(piece.pictures[seen[i] - 1])) for i in np.flatnonzero(piece.learned)]
+        per_image = 2 * (5 if kind[1] else 1)
+        seen, rest = np.divmod(np.cumsum(piece.ids == encoder.processor.image_token_id), per_image)
+        assert (seen[-1], rest[-1]) == (len(piece.images), 0)
+        return [(piece.ids[i], seen[i] and id(piece.images[seen[i] - 1])) for i in np.flatnonzero(piece.learned)]
 
     pieces = encoder.pieces(document)
     assert all(len(piece) <= seq_len and not piece.learned[0] for piece in pieces)
@@ -136,7 +136,7 @@ def test_cutting_loses_doubles_and_mislabels_nothing(parts, seq_len, kind):
     assert found == learned_with_their_pictures(encoder.whole(document))
 
 
-def test_cutting_many_pictures_joins_each_run_a_few_times(monkeypatch):
+def test_cutting_many_images_joins_each_run_a_few_times(monkeypatch):
     joined, join = [], cutting.join
     monkeypatch.setattr(cutting, "join", lambda runs: joined.append(len(runs)) or join(runs))
     pictures = [Picture(picture(0, (2, 2)))] * 500

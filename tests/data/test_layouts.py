@@ -36,7 +36,7 @@ def parquet(path, records, **options):
     return path
 
 
-def test_pictures_go_to_their_tags_but_not_in_answers(folder):
+def test_images_go_to_their_tags_but_not_in_answers(folder):
     both = {"messages": said("<image>Q1", "A <image>", "Q2<image>", "A2"), "images": ["0.png", "a.png"]}
     placed, two_for_one, none, text = rows(
         folder,
@@ -68,7 +68,7 @@ def test_pictures_go_to_their_tags_but_not_in_answers(folder):
         {"question": "<image>Q", "answer": "A", "image": "0.png"},
     ],
 )
-def test_each_way_to_write_a_question_about_a_picture(folder, record, caplog):
+def test_each_way_to_write_a_question_about_an_image(folder, record, caplog):
     assert rows(folder, record) == [ASKED]
     assert not caplog.messages
 

@@ -61,11 +61,11 @@ def test_a_record_may_name_a_part_of_its_video(folder):
         ({"video": "a.mp4", "question": "Q", "answer": "A"} | times, {}),
         ({"video": "a.mp4", "text": "T", "from": "0:04", "to": "6.0"}, {"video_start": "from", "video_end": "to"}),
     ):
-        (video,) = documents(folder, record, settings={"columns": columns})[0].pictures
+        (video,) = documents(folder, record, settings={"columns": columns})[0].images
         assert [level_of(frame) for frame in video.stills()] == pytest.approx([120, 177], abs=2.5)
-        assert documents(folder, record, data_version=2)[0].pictures[0].span == (0, math.inf)
+        assert documents(folder, record, data_version=2)[0].images[0].span == (0, math.inf)
     two = {"videos": ["a.mp4", "a.mp4"], "text": "T", "video_start": [1, 2]}
-    assert [video.span for video in documents(folder, two)[0].pictures] == [(1, math.inf), (2, math.inf)]
+    assert [video.span for video in documents(folder, two)[0].images] == [(1, math.inf), (2, math.inf)]
     reasons = rows(folder, *(two | {"video_end": end} for end in (0.5, "soon", [3])))
     assert [
         word in reason for word, reason in zip(("ends at 0.5", "not a time", "1 times for 2"), reasons, strict=True)

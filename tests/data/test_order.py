@@ -82,12 +82,12 @@ def test_a_cursor_continues_exactly(lengths, stop):
 
 
 @given(LENGTHS, st.sampled_from(["left", "right"]), st.sampled_from([None, 48]), st.booleans(), st.booleans())
-def test_collating_keeps_every_token_label_and_picture(lengths, side, fixed, packs, joins):
+def test_collating_keeps_every_token_label_and_image(lengths, side, fixed, packs, joins):
     encode = encoder(padding_side=side, pad_to_length=fixed, train=[{"path": "a", "loss_weight": 0.5}])
     lane = Lane(Feed([dataset(documents(lengths))], 0, 1), encode, 0, None)
     rows = [lane.packer.next_row() for _ in range(3)]
     batch = Collator(encode, encode.settings, encode.settings.train, packs, packs and joins)(rows)
-    inputs, pictures = batch.inputs, batch.pictures.stacked().tolist() if batch.pictures else []
+    inputs, pictures = batch.inputs, batch.images.stacked().tolist() if batch.images else []
     segments, real = [segment for row in rows for segment in row.segments], inputs["attention_mask"].bool()
     assert inputs["input_ids"][real].tolist() == [token for s in segments for token in s.ids]
     assert inputs["position_ids"][real].tolist() == [n for s in segments for n in range(len(s.ids))]

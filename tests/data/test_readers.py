@@ -30,7 +30,7 @@ PAIRS = list(zip(NAMES, CAPTIONS, strict=True))
 
 @pytest.fixture
 def folder(tmp_path):
-    """Each picture is known by its width."""
+    """Each image is known by its width."""
     for index, name in enumerate(NAMES):
         picture(index, (index + 1, 5)).save(tmp_path / name, "PNG")
     return tmp_path
@@ -84,7 +84,7 @@ def embedded(folder):
         table(ending="\r\n").encode("utf-8-sig"),
         table("File_Name;Caption", ";").encode("utf-16"),
         table("filepath\ttitle", "\t").encode(),
-        table("My pictures, 2024\n\nFile Name , caption").replace("\n1.JPG", "\n\n,\n1.JPG").encode(),
+        table("My images, 2024\n\nFile Name , caption").replace("\n1.JPG", "\n\n,\n1.JPG").encode(),
         gzip.compress(table().encode()),
     ],
 )
@@ -210,7 +210,7 @@ def test_chat_formats(folder):
     (folder / "llava.json").write_text(
         json.dumps([{"image": ["0.png", "a.png"], "conversations": llava}, {"conversations": llava}])
     )
-    assert read(folder / "llava.json") == [f"It has 1 image placeholders for {count} pictures." for count in (2, 0)]
+    assert read(folder / "llava.json") == [f"It has 1 image placeholders for {count} images." for count in (2, 0)]
 
 
 def test_a_role_may_be_padded_but_not_unknown(folder):
@@ -268,6 +268,6 @@ def test_the_preflight_names_each_bad_record_with_file_and_line(folder, capsys):
     assert vloom("data", "check", folder, "--json", "max_pixels=5000", "max_record_bytes=1000", "max_pictures=2") == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["format"], report["documents"], report["images"], report["skipped"]) == ("jsonl/pairs", 9, 9, 6)
-    assert report["distributions"]["picture_height"]["median"] == 5
+    assert report["distributions"]["image_height"]["median"] == 5
     for line, (problem, cause) in enumerate(zip(report["problems"], bad.values(), strict=True), 1):
         assert problem["origin"] == f"{folder}/metadata.jsonl:{line}" and cause in problem["reason"]

@@ -118,7 +118,7 @@ def test_a_folders_signature_goes_with_its_images_and_a_tables_does_not(tmp_path
     with served(tmp_path) as server:
         for root, path in ((f"{server.url}/?sig=root", "0.png?sig=root"), (None, "0.png")):
             (document,) = texts(f"{server.url}/a.jsonl?sig=table", tmp_path / "cache", image_root=root).values()
-            assert document.pictures[0].size() == picture(0).size
+            assert document.images[0].size() == picture(0).size
             assert server.asked[-1] == (path, "")
 
 

@@ -99,7 +99,7 @@ def test_every_layout_gives_the_clip(tmp_path):
     for source in sources:
         dataset = open_dataset(SourceSettings(path=source))
         (document,) = (record for _, record in dataset.records() if isinstance(record, Document))
-        (video,) = document.pictures
+        (video,) = document.images
         assert [level_of(frame) for frame in video.stills()] == pytest.approx([40, 200], abs=8), source
         assert document.text == ("QA" if document.is_chat else "A") and document.parts[document.is_chat] is video
 
@@ -200,5 +200,5 @@ def test_the_commands_take_clips(config, tmp_path, capsys):
     assert report["samples"] == 4 and report["blind_metrics"] != report["metrics"]
     asked = conversation([Exchange([tmp_path / "clips/0.mp4"], "")], True)
     assert asked.parts == (Turn("user"), Video(tmp_path / "clips/0.mp4"), Turn("assistant"))
-    with pytest.raises(UsageError, match="video where only a picture"):
-        asked.pictures[0].load()
+    with pytest.raises(UsageError, match="video where only an image"):
+        asked.images[0].load()

@@ -59,7 +59,7 @@ def test_every_engine_gives_one_processs_losses_and_resumes_any_others_checkpoin
     common = [f"model.fusion={fusion}", f"data.validation=[{tmp_path / 'documents'}]", "data.validation_documents=7"]
     common += ["train.validate_every=9", "train.validation_samples=0"]
     expected = train(config, tmp_path / "one", *common)
-    # In a step with one picture, one of the ranks has none.
+    # In a step with one image, one of the ranks has none.
     assert 1 in column(expected, "images")
     runs = dict(ENGINES)
     if fusion == "inline":

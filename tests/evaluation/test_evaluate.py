@@ -21,7 +21,7 @@ COLOURS = ["red", "green", "blue", "yellow"]
 
 @pytest.fixture(scope="module")
 def trained(backbones, tmp_path_factory):
-    """A run that has learned to name a picture's colour."""
+    """A run that has learned to name an image's colour."""
     folder, rows = tmp_path_factory.mktemp("colours"), []
     for index in range(24):
         Image.blend(Image.new("RGB", (23, 31), COLOURS[index % 4]), picture(index), 0.1).save(folder / f"{index}.png")
@@ -83,7 +83,7 @@ def test_scores_do_not_change_with_batch_size_or_ranks(trained, capsys, task):
     assert len(rows) == 9 and all(len(row["shots"]) == 2 and row["origin"] not in row["shots"] for row in rows)
 
 
-def test_rices_takes_similar_pictures_and_never_the_query_under_another_name(trained, capsys):
+def test_rices_takes_similar_images_and_never_the_query_under_another_name(trained, capsys):
     copy = write_jsonl(trained / "support.jsonl", read_lines(trained / "metadata.jsonl"))
     _, rows = evaluate(
         trained, capsys, "--task", "classify", "--shots", 3, "--select", "rices", "--support", copy, "--limit", 6
@@ -93,7 +93,7 @@ def test_rices_takes_similar_pictures_and_never_the_query_under_another_name(tra
         assert own not in shots and {shot % 4 for shot in shots} == {own % 4}
 
 
-def test_a_rows_own_choices_and_a_pictures_several_captions(trained, capsys):
+def test_a_rows_own_choices_and_an_images_several_captions(trained, capsys):
     questions = [{"image": f"{n}.png", "question": "Which?", "choices": ["x", f"y{n}"], "answer": 1} for n in range(3)]
     _, rows = evaluate(trained, capsys, "--task", "classify", data=write_jsonl(trained / "choices.jsonl", questions))
     assert all(row["prediction"] in ("x", f"y{n}") and row["answers"] == [f"y{n}"] for n, row in enumerate(rows))
@@ -118,9 +118,9 @@ def test_ranking_from_a_shared_prompt_equals_scoring_each(backbones, monkeypatch
         assert ranked == pytest.approx([-predictor.losses([predictor.encoder.whole(d)])[0] for d in group], abs=1e-3)
 
 
-def test_validation_warns_of_a_model_that_ignores_its_pictures(trained, tmp_path, capsys):
+def test_validation_warns_of_a_model_that_ignores_its_images(trained, tmp_path, capsys):
     train(trained / "run.yaml", tmp_path, "train.steps=1", "train.lr=0", "model.alpha_initializer=zeros")
-    assert "not using its pictures" in capsys.readouterr().err
+    assert "not using its images" in capsys.readouterr().err
 
 
 def test_the_report_overlays_runs_and_escapes_text(trained, tmp_path):

@@ -12,7 +12,7 @@ from m4.data.readers import open_dataset
 from m4.data.sampling.spread import spread_records
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings
-from m4.evaluation.blind import swap_pictures
+from m4.evaluation.blind import swap_images
 from m4.evaluation.evaluate import Evaluation
 from m4.evaluation.reading import read_samples
 from tests.clips import write_clip
@@ -117,6 +117,6 @@ def test_no_sample_keeps_its_image_when_blind(folder, tmp_path, shares):
     ]
     numbers = [number for number, share in enumerate(shares) for _ in range(share)]
     documents = [Document((Picture(forms[n % 3](number, n)), Text("a"))) for n, number in enumerate(numbers)]
-    swapped = swap_pictures(documents)
-    assert not any(a.pictures[0].load() == b.pictures[0].load() for a, b in zip(documents, swapped, strict=True))
-    assert swap_pictures(documents[:20]) is None
+    swapped = swap_images(documents)
+    assert not any(a.images[0].load() == b.images[0].load() for a, b in zip(documents, swapped, strict=True))
+    assert swap_images(documents[:20]) is None

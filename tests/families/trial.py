@@ -16,7 +16,7 @@ from m4.training.preview import Preview
 from tests.tiny import CONNECTOR, TOKENS, make_tokenizer, picture, prompt
 
 TEXTS = [
-    "A photo of a red circle and the yellow cross with small pictures",
+    "A photo of a red circle and the yellow cross with small images",
     "a green square",
     "the large blue triangle",
 ]

@@ -1,4 +1,4 @@
-"""Exports, loaded by their consumers and given pictures that the export's own check has not seen."""
+"""Exports, loaded by their consumers and given images that the export's own check has not seen."""
 
 import json
 

@@ -45,9 +45,9 @@ def test_the_card_names_backbones_data_and_results_and_its_snippet_runs(
     assert "docs.jsonl" in card and str(round(lines[-1]["loss"], 4)) in card and str(tmp_path.parent) not in card
 
     monkeypatch.chdir(tmp_path)
-    picture(0).save("picture.jpg")
+    picture(0).save("image.jpg")
     capsys.readouterr()
-    assert vloom("generate", tmp_path / "run/final", "--image", "picture.jpg", "--max-new-tokens", 20) == 0
+    assert vloom("generate", tmp_path / "run/final", "--image", "image.jpg", "--max-new-tokens", 20) == 0
     expected = capsys.readouterr().out
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {})
     assert capsys.readouterr().out == expected
@@ -189,8 +189,8 @@ def test_own_code_travels_with_a_run_and_runs_only_when_it_is_trusted(hub, confi
 @pytest.mark.parametrize("format", ["vloom", "idefics", "idefics3"])
 def test_the_card_of_a_chat_model_asks_as_training_did(hub, backbones, config, tmp_path, monkeypatch, format):
     monkeypatch.chdir(tmp_path)
-    picture(0).save("picture.jpg")
-    chat = {"image": "picture.jpg", "question": "Describe this picture.", "answer": "Noise."}
+    picture(0).save("image.jpg")
+    chat = {"image": "image.jpg", "question": "Describe this image.", "answer": "Noise."}
     options = [f"data.train={write_jsonl(tmp_path / 'chat.jsonl', [chat])}", "data.seq_len=128", "train.steps=1"]
     options += {
         "vloom": [],
@@ -206,5 +206,5 @@ def test_the_card_of_a_chat_model_asks_as_training_did(hub, backbones, config, t
     exec(re.search(r"```python\n(.*?)```", hub.repos["me/model"].files()["README.md"].decode(), re.DOTALL)[1], names)
     first, decode = Preview(load_run(config, options)).rows(1)[0].segments[0], names["processor"].decode
     trained = decode(first.ids[: first.learned.argmax()]).rstrip()
-    # Idefics' processor strips the spaces around a picture.
+    # Idefics' processor strips the spaces around an image.
     assert decode(names["batch"]["input_ids"][0]) == (trained.replace(" <", "<") if format == "idefics" else trained)

@@ -51,14 +51,14 @@ def test_remote_files_and_image_urls(tmp_path, slept):
         table = write_jsonl(tmp_path / "a.jsonl", [{"image": f"{server.url}/0.png", "text": "a"}])
         server.faults = {"a.jsonl": [{"Retry-After": 100}] * 6, "0.png": [{"RateLimit": '"r";r=0;t=55'}]}
         ((_, document),) = open_dataset(SourceSettings(path=f"{server.url}/a.jsonl", fetch_urls=True)).records()
-        assert document.pictures[0].size() == picture(0).size and slept == [100] * 6 + [55]
+        assert document.images[0].size() == picture(0).size and slept == [100] * 6 + [55]
 
         slept.clear()
         server.faults = {table.name: [{"Retry-After": 86400}], "0.png": [{"Retry-After": 86400}]}
         with pytest.raises(ConnectionError, match="a wait of 86400 s"):
             Place(f"{server.url}/a.jsonl").read()
         with pytest.raises(BadRecord, match="a wait of 86400 s"):
-            document.pictures[0].size()
+            document.images[0].size()
         assert slept == []
 
 

@@ -83,7 +83,7 @@ def starting_model(draw, run):
 def steps_of(draw, run):
     """The documents of each step. The order is the product's, and has tests of its own."""
     preview = Preview(run)
-    preview.encoder.shares_pictures = draw.family in ("cross_attention", "inline", "connector")
+    preview.encoder.shares_images = draw.family in ("cross_attention", "inline", "connector")
 
     def samples(segment):
         record = preview.train[0].shard(segment.address.shard).read(segment.address.record)
@@ -100,7 +100,7 @@ class Oracle(Plain):
         self.draw, self.run = draw, load_run(config)
         model, processor = starting_model(draw, self.run)
         super().__init__(model.eval(), processor)
-        self.predictor.encoder.images.settings.max_frames = self.run.model.max_video_frames
+        self.predictor.encoder.image_processor.settings.max_frames = self.run.model.max_video_frames
         layers = quantizable(model, parts_of(model).get) if draw.parts == "quantised" else {}
         self._originals = {layer.weight: layer.weight.data for layer in layers.values()}
         for weight in self._originals:

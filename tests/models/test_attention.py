@@ -27,12 +27,12 @@ def with_labels(batch, device="cpu"):
 
 @given(
     st.lists(st.tuples(st.integers(1, 90), st.integers(1, 9)), min_size=1, max_size=6),
-    st.sampled_from([0, 1, 5, None, "pictures"]),
+    st.sampled_from([0, 1, 5, None, "images"]),
     st.booleans(),
 )
 def test_blocks_equal_the_formula(sizes, window, all_alike):
     queries, keys = (Boundaries.of(lengths) for lengths in zip(*(sizes[:1] * 3 if all_alike else sizes), strict=True))
-    reach = Reach(queries, keys) if window == "pictures" else Reach(queries, queries, True, window or None)
+    reach = Reach(queries, keys) if window == "images" else Reach(queries, queries, True, window or None)
     query, (key, value) = torch.randn(sum(queries.lengths), 4, 8), torch.randn(2, sum(reach.keys.lengths), 2, 8)
     assert_close(attend(query, key, value, reach, 0.3), kernel.reference(query, key, value, reach, 0.3))
 

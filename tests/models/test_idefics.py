@@ -11,7 +11,7 @@ from m4.models.language import tokens
 from tests.runs import column, train, vloom
 from tests.tiny import GATED, SHAPE, TOKENS, TOWER, make_tokenizer, picture
 
-ROWS = [["A photo of", picture(0), picture(1), "a red</s>circle", picture(2), "and"], ["no picture"], [picture(3), "A"]]
+ROWS = [["A photo of", picture(0), picture(1), "a red</s>circle", picture(2), "and"], ["no image"], [picture(3), "A"]]
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}:{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}"
     "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -150,7 +150,7 @@ def test_idefics3_comes_in_with_the_same_ids_pixels_logits_and_text(tmp_path, ki
         assert torch.equal(ours.generate(**own, max_new_tokens=5), stock.generate(**batch, max_new_tokens=5))
 
 
-def test_a_command_can_ask_for_whole_pictures(tmp_path, capsys):
+def test_a_command_can_ask_for_whole_images(tmp_path, capsys):
     stock, processor = save_idefics3(tmp_path)
     picture(1, (40, 13)).save(tmp_path / "wide.png")
     said = []

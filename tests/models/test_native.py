@@ -1,4 +1,4 @@
-"""Pictures at their own shape."""
+"""Images at their own shape."""
 
 import pytest
 import timm
@@ -53,7 +53,7 @@ def check_each_alone(model, processor, sizes=SIZES):
 
 @pytest.mark.parametrize("fusion", FUSIONS)
 @pytest.mark.parametrize("connector", [*CONNECTORS, "own"])
-def test_a_batch_of_mixed_shapes_gives_each_pictures_result_alone(backbones, tmp_path, fusion, connector):
+def test_a_batch_of_mixed_shapes_gives_each_images_result_alone(backbones, tmp_path, fusion, connector):
     settings = CONNECTORS.get(connector, {"connector": Pooled})
     model, processor = backbones.compose(fusion=fusion, image_fit="native", max_image_tokens=12, **settings)
     check_each_alone(model, processor)

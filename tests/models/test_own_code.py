@@ -54,7 +54,7 @@ def test_a_subclass_that_puts_in_a_connector_gets_its_token_count_and_its_initia
         model(**prompt(stale, "<image>A"))
 
 
-@pytest.mark.parametrize("name", ["PassesThrough", "AddsALoss", "InvertsPictures", "Plain"])
+@pytest.mark.parametrize("name", ["PassesThrough", "AddsALoss", "InvertsImages", "Plain"])
 def test_generation_is_what_the_forward_pass_says(backbones, name):
     model, processor = backbones.compose(architecture=getattr(own_parts, name), fusion="inline")
     texts = "<image><image>A photo of", "the", "<image>A"

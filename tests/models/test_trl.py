@@ -1,4 +1,4 @@
-"""TRL's trainers take our model, in both fusions, and the pictures reach it."""
+"""TRL's trainers take our model, in both fusions, and the images reach it."""
 
 import math
 import runpy
@@ -34,7 +34,7 @@ def saved(request, backbones, tmp_path):
 
 
 def losses_of(trainer):
-    """The connector's latents learn only from pictures that text has seen."""
+    """The connector's latents learn only from images that text has seen."""
     latents = trainer.model.connector.resampler.latents
     before = latents.detach().clone()
     trainer.train()

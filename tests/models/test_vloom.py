@@ -14,7 +14,7 @@ from transformers import TextIteratorStreamer
 from m4 import VLOOMConfig
 from m4.errors import UsageError
 from m4.models.attention import attend
-from m4.models.fusion.cross_attention import CrossAttentionFusion, latest_picture
+from m4.models.fusion.cross_attention import CrossAttentionFusion, latest_image
 from m4.models.language import loss
 from m4.models.language.traits import LanguageTraits
 from tests.tiny import FUSIONS, TOKENS, gradients, pack, prompt
@@ -109,8 +109,8 @@ def test_the_logits_never_exist_at_once_and_the_frozen_encoder_keeps_no_graph(ba
 
 
 @given(st.lists(st.lists(st.sampled_from("ttttis"), min_size=150, max_size=150), min_size=1, max_size=2))
-def test_attention_to_the_latest_picture_equals_a_masked_dense_one(rows):
-    """t is text, i a picture, s a document's start."""
+def test_attention_to_the_latest_image_equals_a_masked_dense_one(rows):
+    """t is text, i an image, s a document's start."""
     expected_index, count = [], 0
     for row in rows:
         seen = -1
@@ -118,7 +118,7 @@ def test_attention_to_the_latest_picture_equals_a_masked_dense_one(rows):
             seen, count = {"t": (seen, count), "i": (count, count + 1), "s": (-1, count)}[kind]
             expected_index.append(seen)
     is_image, starts = (torch.tensor([[kind == wanted for kind in row] for row in rows]) for wanted in "is")
-    index = latest_picture(is_image, starts)
+    index = latest_image(is_image, starts)
     assert index.flatten().tolist() == expected_index
 
     queries, (keys, values) = torch.randn(*index.shape, 2, 4), torch.randn(2, count + 1, 2, 3, 4)
@@ -161,7 +161,7 @@ def test_streaming_and_one_encoding_for_a_generation(composed):
     assert len(calls) == len(set(calls)) == 1 + len(model.cross_attention)
 
 
-def test_continuing_from_a_cache_by_hand_keeps_the_pictures(composed):
+def test_continuing_from_a_cache_by_hand_keeps_the_images(composed):
     model, processor = composed
     batch = prompt(processor, "<image>A photo of a<image> red circle")
     ids, pixels, middle = batch.input_ids, batch.pixel_values, processor.image_seq_len + 4
@@ -182,7 +182,7 @@ def test_a_copy_runs_its_own_blocks(backbones):
 def test_mistakes_are_named(composed):
     model, processor = composed
     batch = prompt(processor, "<image>A photo", "A")
-    with pytest.raises(UsageError, match="<image> tokens for 0 pictures"):
+    with pytest.raises(UsageError, match="<image> tokens for 0 images"):
         model(batch.input_ids)
     with pytest.raises(UsageError, match=r"id 999 .* 302 tokens.*tokenizer"):
         model(torch.tensor([[1, 999]]))

@@ -60,7 +60,7 @@ def test_exif_rotation(format):
 
 @pytest.mark.parametrize("resize", ["squash", "shortest", "longest", "tiles"])
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 2000), (2000, 1)])
-def test_tiny_and_thin_pictures_give_valid_tensors(resize, size):
+def test_tiny_and_thin_images_give_valid_tensors(resize, size):
     fitter = ImageProcessor(ImageSettings(size=16, resize=resize, longest_edge=32))
     pixels = fitter(Image.new("RGB", size, WHITE)).pixel_values
     assert pixels.shape[1:] == (3, 16, 16) and pixels.max() == 1
@@ -76,7 +76,7 @@ def test_tiles_are_idefics3s(width, height, tiles):
     assert len(fitter.fit(image)) == len(expected["pixel_values"][0])
 
 
-def test_a_picture_above_the_limit_is_refused_from_its_header():
+def test_an_image_above_the_limit_is_refused_from_its_header():
     with pytest.raises(UsageError, match=r"max_pixels.* 100"):
         load_image(saved(picture(0), "PNG")[:100], max_pixels=100)
 

@@ -22,7 +22,7 @@ def test_prompts_follow_idefics(processor, backbones):
     assert inline.decode(prompt(inline, "<image>A").input_ids[0]) == f"<s>{F}<image><image><image>{F}A"
 
 
-def test_pictures_flat_nested_or_by_path(processor, tmp_path):
+def test_images_flat_nested_or_by_path(processor, tmp_path):
     picture(1).save(tmp_path / "a.png")
     texts = ["none", "<image><image>"]
     expected = prompt(processor, *texts)

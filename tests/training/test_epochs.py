@@ -1,4 +1,4 @@
-"""Runs that count epochs, and pictures that are augmented."""
+"""Runs that count epochs, and images that are augmented."""
 
 import json
 from collections import Counter
@@ -96,7 +96,7 @@ def forgets_to_return(image, chance):
 
 def test_augmentation_follows_the_record_and_the_epoch_alone():
     records = documents([3] * 6)
-    before = [part.source.tobytes() for record in records for part in record.pictures]
+    before = [part.source.tobytes() for record in records for part in record.images]
 
     def pixels(lanes):
         feed = Feed([dataset(records)], 0, lanes, Epochs(2, [[6]]), Augmentation.tried(Code.of(scribble), 0, 10**6))
@@ -106,7 +106,7 @@ def test_augmentation_follows_the_record_and_the_epoch_alone():
     one, four = pixels(1), pixels(4)
     np.testing.assert_equal(one, four)
     assert len({picture.tobytes() for views in one.values() for picture in views}) == 2 * len(before)
-    assert [part.source.tobytes() for record in records for part in record.pictures] == before
+    assert [part.source.tobytes() for record in records for part in record.images] == before
 
 
 def test_augmentation_changes_training_but_not_validation(config, tmp_path, capsys):

@@ -87,7 +87,7 @@ def test_a_mostly_broken_source_is_judged_by_itself_and_the_run_is_saved(config,
     assert steps_saved(tmp_path / "run") == [len(metrics(tmp_path / "run"))]
 
 
-def test_a_few_missing_pictures_in_a_large_table_do_not_stop_a_run(config, tmp_path):
+def test_a_few_missing_images_in_a_large_table_do_not_stop_a_run(config, tmp_path):
     chance, folder = random.Random(0), write_pairs(tmp_path / "pairs", 1)
     rows = [
         {"image": "gone.png" if chance.random() < 0.03 else "0.png", "text": "A photo of" * 40} for _ in range(5000)
@@ -174,7 +174,7 @@ def test_running_out_of_memory_in_a_step_saves_the_step_before(config, tmp_path,
     assert column(train(config, tmp_path / "run")) == column(expected)
 
 
-def test_a_picture_that_storage_fails_to_give_is_not_a_bad_record(config, tmp_path, monkeypatch, capsys):
+def test_an_image_that_storage_fails_to_give_is_not_a_bad_record(config, tmp_path, monkeypatch, capsys):
     expected, plain, calls = train(config, tmp_path / "unbroken"), images.Image.open, iter(range(8))
 
     def failing(*arguments, **options):

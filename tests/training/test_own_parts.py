@@ -52,7 +52,11 @@ def test_packed_or_padded_the_loss_is_that_of_each_document_alone(
     preview, total = Preview(load_run(config, options)), 0
     for segment in (segment for row in preview.rows(12, lanes=4)[8:] for segment in row.segments):
         ids, learned = torch.from_numpy(segment.ids)[None], torch.from_numpy(segment.learned)
-        pixels = None if segment.pixels is None else preview.encoder.images.normalize(torch.from_numpy(segment.pixels))
+        pixels = (
+            None
+            if segment.pixels is None
+            else preview.encoder.image_processor.normalize(torch.from_numpy(segment.pixels))
+        )
         total += model(ids, pixel_values=pixels, labels=ids.where(learned, -100)).loss.item() * int(learned.sum())
     assert third["loss"] == pytest.approx(total / third["learned_tokens"], abs=1e-5)
 

@@ -136,7 +136,9 @@ def test_a_family_that_cannot_pack_trains_padded_on_the_same_documents(backbones
     for document in (segment for row in preview.rows(4) for segment in row.segments):
         ids, learned = torch.from_numpy(document.ids), document.learned[1:]
         pixels = (
-            None if document.pixels is None else preview.encoder.images.normalize(torch.from_numpy(document.pixels))
+            None
+            if document.pixels is None
+            else preview.encoder.image_processor.normalize(torch.from_numpy(document.pixels))
         )
         losses.append(
             F.cross_entropy(model(ids[None], pixel_values=pixels).logits[0, :-1], ids[1:], reduction="none")[learned]

@@ -1,4 +1,4 @@
-"""Many samples behind one picture."""
+"""Many samples behind one image."""
 
 import json
 
@@ -67,12 +67,12 @@ def test_the_loss_and_gradients_are_those_of_separate_samples(backbones, fusion,
         lay_out=lambda **given: lay_out(model.fusion, **given, trees=True),
     )
     batch = collate([row])
-    assert len(batch.pictures.grids) == 2
-    loss = model(**batch.inputs, **batch.pictures.inputs(encoder.images), num_items_in_batch=1).loss
+    assert len(batch.images.grids) == 2
+    loss = model(**batch.inputs, **batch.images.inputs(encoder.image_processor), num_items_in_batch=1).loss
     loss.backward()
     found, expected = gradients(model), 0
     for sample in (sample for group in groups for sample in group):
-        alone = processor(text=f"<image>{sample.text}</s>", images=sample.pictures[0].load(), return_tensors="pt")
+        alone = processor(text=f"<image>{sample.text}</s>", images=sample.images[0].load(), return_tensors="pt")
         count = len(processor.tokenizer.encode(sample.text + "</s>"))
         logits = model(**alone).logits[0, -count - 1 : -1]
         expected += torch.nn.functional.cross_entropy(logits, alone.input_ids[0, -count:], reduction="sum")
@@ -108,7 +108,7 @@ def test_each_layout_gives_its_samples(folder):
 
 @pytest.fixture
 def questions(tmp_path):
-    """Pictures of several shapes, and one record without any."""
+    """Images of several shapes, and one record without any."""
     records = [{"images": [], "texts": [{"user": "A", "assistant": "red"}]}]
     for number in range(9):
         picture(number, (4 + 4 * number, 40 - 4 * number)).save(tmp_path / f"{number}.png")
@@ -140,11 +140,11 @@ def test_a_run_learns_what_separate_records_would_teach(config, backbones, quest
 
     assert total(shared) == pytest.approx(total(apart), rel=1e-5)
     assert sum(column(shared, "images")) == (18 if family == "llama" else 54)
-    assert ("cannot share a picture" in capsys.readouterr().err) == (family == "falcon")
+    assert ("cannot share an image" in capsys.readouterr().err) == (family == "falcon")
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
-def test_shared_native_pictures_resume_under_zero3_and_from_the_feature_cache(config, questions, tmp_path, fusion):
+def test_shared_native_images_resume_under_zero3_and_from_the_feature_cache(config, questions, tmp_path, fusion):
     words = [
         f"data.train=[{{path: {questions}, share_pictures: true}}]",
         "data.seq_len=150",

@@ -22,7 +22,7 @@ from tests.tiny import prompt
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """Collects how many pictures go through the encoder."""
+    """Collects how many images go through the encoder."""
     counts, encode = [], vision.encode
     monkeypatch.setattr(
         vision, "encode", lambda e, c, pixels: counts.append(len(pixels) * (not pixels.is_meta)) or encode(e, c, pixels)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.images import PictureBytes
+from m4.data.batching.images import ImageBytes
 from m4.data.batching.packing import Row, Segment
 from m4.data.batching.padding import padded_length
 from m4.data.batching.tally import Tally
@@ -21,9 +21,9 @@ from m4.models.layout import Layout
 
 @dataclass
 class Batch:
-    # The model's keywords, but for the pictures.
+    # The model's keywords, but for the images.
     inputs: dict[str, Any]
-    pictures: PictureBytes | None
+    images: ImageBytes | None
     # The source of each token, and -1 for padding.
     sources: Tensor
     tally: Tally
@@ -45,8 +45,8 @@ class Collator:
     joins_rows: bool = False
     # Takes input_ids, attention_mask, position_ids and labels.
     lay_out: Callable[..., Layout] | None = None
-    hashes_pictures: bool = False
-    # For a model that must make the same calls in every micro-batch: a document with a picture, of no source.
+    hashes_images: bool = False
+    # For a model that must make the same calls in every micro-batch: a document with an image, of no source.
     filler: Segment | None = None
 
     def __call__(self, rows: list[Row]) -> Batch:
@@ -65,8 +65,8 @@ class Collator:
             ]
         views = [view for line in lines for segment in line if segment.pixels is not None for view in segment.pixels]
         times = [time for line in lines for segment in line for time in segment.times]
-        pictures = PictureBytes.of(views, times, hashed=self.hashes_pictures) if views else None
-        return Batch(inputs, pictures, torch.from_numpy(sources), self._tally(rows, sources, tokens["labels"]))
+        images = ImageBytes.of(views, times, hashed=self.hashes_images) if views else None
+        return Batch(inputs, images, torch.from_numpy(sources), self._tally(rows, sources, tokens["labels"]))
 
     def _lines(self, rows: list[Row]) -> list[list[Segment]]:
         """The documents of each row of the tensors."""

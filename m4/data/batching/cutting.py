@@ -22,10 +22,10 @@ class TooLong(BadRecord):
 class Tokens:
     ids: np.ndarray
     learned: np.ndarray
-    pictures: tuple[Picture, ...] = ()
-    # For a picture: after another, it leaves out its first boundary token.
+    images: tuple[Picture, ...] = ()
+    # For an image: after another, it leaves out its first boundary token.
     shares_boundary: bool = False
-    # For a clip: no boundary is there for the next picture to share.
+    # For a clip: no boundary is there for the next image to share.
     ends_with_text: bool = False
     # How many samples begin here that did not fit in one row.
     cuts: int = 0
@@ -38,57 +38,57 @@ class Tokens:
         return len(self.ids)
 
     def __getitem__(self, span: slice) -> "Tokens":
-        return Tokens(self.ids[span], self.learned[span], self.pictures)
+        return Tokens(self.ids[span], self.learned[span], self.images)
 
     def as_context(self) -> "Tokens":
         return replace(self, learned=np.zeros_like(self.learned))
 
 
 def join(runs: list[Tokens]) -> Tokens:
-    """Runs of text and single pictures, end to end."""
+    """Runs of text and single images, end to end."""
     kept = [run[len(run) - length :] for run, length in zip(runs, _added_lengths(runs), strict=True)]
     learned = np.concatenate([run.learned for run in kept])
     # Nothing comes before the first token to predict it from.
     learned[:1] = False
-    return Tokens(np.concatenate([run.ids for run in kept]), learned, tuple(p for run in runs for p in run.pictures))
+    return Tokens(np.concatenate([run.ids for run in kept]), learned, tuple(p for run in runs for p in run.images))
 
 
 def _added_lengths(runs: Iterable[Tokens]) -> Iterator[int]:
     """What `join` keeps of each."""
-    follows_picture = False
+    follows_image = False
     for run in runs:
-        yield len(run) - (follows_picture and run.shares_boundary)
-        follows_picture = bool(run.pictures) and not run.ends_with_text
+        yield len(run) - (follows_image and run.shares_boundary)
+        follows_image = bool(run.images) and not run.ends_with_text
 
 
 def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Tokens]:
     """Pieces of at most `seq_len` tokens, in which every learned token stands once.
 
-    No cut falls inside a picture. Each piece opens with `start`, and text that continues in the next piece takes the
-    picture that it refers to along.
+    No cut falls inside an image. Each piece opens with `start`, and text that continues in the next piece takes the
+    image that it refers to along.
     """
     piece, used = list(start), sum(map(len, start))
     opening = len(piece)
     latest: list[Tokens] = []
     waiting: deque[Tokens] = deque()
 
-    def fitting(pictures: Iterable[Tokens]) -> list[int]:
+    def fitting(images: Iterable[Tokens]) -> list[int]:
         """What the piece's length is after each of these, for as long as that leaves room for text."""
-        lengths = accumulate(_added_lengths(chain(piece[-1:], pictures)), initial=used - sum(map(len, piece[-1:])))
+        lengths = accumulate(_added_lengths(chain(piece[-1:], images)), initial=used - sum(map(len, piece[-1:])))
         return list(takewhile(lambda length: length < seq_len, islice(lengths, 1 + bool(piece), None)))
 
     for run in runs:
-        if run.pictures:
+        if run.images:
             waiting.append(run)
             continue
-        # Pictures go where the text after them begins.
+        # Images go where the text after them begins.
         while waiting:
             if len(lengths := fitting(waiting)) < len(waiting) and len(piece) > opening:
                 yield join(piece)
                 piece, used, opening = list(start), sum(map(len, start)), len(start)
                 lengths = fitting(waiting)
             if not lengths:
-                reason = f"A picture takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}."
+                reason = f"An image takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}."
                 raise TooLong(reason, int(join([*start, *runs]).learned.sum()))
             piece += [waiting.popleft() for _ in lengths]
             used, latest = lengths[-1], piece[-1:]
@@ -124,7 +124,7 @@ def first_tokens(runs: list[Tokens], length: int) -> list[Tokens]:
 
 
 def as_trees(samples: list[Tokens], image_id: int, seq_len: int, pack_len: int) -> list[Tokens]:
-    """Samples with the same pictures, joined as far as they fit. What they begin with then stands once.
+    """Samples with the same images, joined as far as they fit. What they begin with then stands once.
 
     That beginning may be longer than `pack_len` by itself, so only what follows it is held to that.
     """
@@ -137,8 +137,8 @@ def as_trees(samples: list[Tokens], image_id: int, seq_len: int, pack_len: int) 
         # Learned tokens count once for each sample, so they are not shared.
         shared = int(np.cumprod(same & ~tree.learned[:length] & ~sample.learned[:length]).sum())
         can_follow = 0 < shared <= positions[-1] and image_id not in (*tree.ids[shared:], *sample.ids[shared:])
-        can_follow = can_follow and [id(each.source) for each in tree.pictures] == [
-            id(each.source) for each in sample.pictures
+        can_follow = can_follow and [id(each.source) for each in tree.images] == [
+            id(each.source) for each in sample.images
         ]
         if not (can_follow and len(tree) + len(sample) - shared <= min(seq_len, shared + pack_len)):
             trees.append(sample)

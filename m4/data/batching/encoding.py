@@ -19,12 +19,12 @@ class DocumentEncoder:
     def __init__(self, processor: Any, settings: EncodingSettings) -> None:
         self.settings = settings
         self.processor = processor
-        self.images = processor.image_processor
+        self.image_processor = processor.image_processor
         self.markup = processor.markup
         self.tokenize = SpanTokenizer(processor.tokenizer, processor.content_tokens)
         self.pad_id: int = processor.tokenizer.pad_token_id
-        # False for a model that has to run each of a picture's samples whole.
-        self.shares_pictures = True
+        # False for a model that has to run each of an image's samples whole.
+        self.shares_images = True
 
     @property
     def takes_videos(self) -> bool:
@@ -37,7 +37,7 @@ class DocumentEncoder:
         if document.samples:
             pieces = [piece for sample in document.separate() for piece in self.pieces(sample)]
             image_id = self.processor.image_token_id
-            return as_trees(pieces, image_id, seq_len, self.settings.packed_row) if self.shares_pictures else pieces
+            return as_trees(pieces, image_id, seq_len, self.settings.packed_row) if self.shares_images else pieces
         runs = self.runs(document)
         if document.is_chat:
             pieces = [whole_turns(runs, seq_len)]
@@ -53,43 +53,47 @@ class DocumentEncoder:
         """The document however long it is. One with nothing learned is a prompt, and is left open."""
         return join(self.runs(document))
 
-    def pixels(self, picture: Picture) -> np.ndarray:
+    def pixels(self, image: Picture) -> np.ndarray:
         """(views, 3, height, width) bytes."""
-        if isinstance(picture, Video):
-            return self.images.fit_frames(self._sampled(picture).each_frame(self.settings.max_pixels)).numpy()
-        enough = self.images.smallest_edge if self.settings.fast_jpeg else None
-        return self.images.fit(load_image(picture.content(), self.settings.max_pixels, enough)).numpy()
+        if isinstance(image, Video):
+            return self.image_processor.fit_frames(self._sampled(image).each_frame(self.settings.max_pixels)).numpy()
+        enough = self.image_processor.smallest_edge if self.settings.fast_jpeg else None
+        return self.image_processor.fit(load_image(image.content(), self.settings.max_pixels, enough)).numpy()
 
     def decoded(self, tokens: Tokens) -> Any:
-        """All of its pictures' views, as (3, height, width) bytes, in one array if they have one shape."""
-        pixels = [self.pixels(picture) for picture in tokens.pictures]
+        """All of its images' views, as (3, height, width) bytes, in one array if they have one shape."""
+        pixels = [self.pixels(image) for image in tokens.images]
         is_even = len({views.shape[1:] for views in pixels}) == 1
         return np.concatenate(pixels) if is_even else [view for views in pixels for view in views]
 
-    def times(self, pictures: Sequence[Picture]) -> tuple[float, ...]:
+    def times(self, images: Sequence[Picture]) -> tuple[float, ...]:
         """Those of the frames, for a model that is told them beside the text."""
-        clips = (each.clip.times if isinstance(each, Video) and each.clip else (STILL,) for each in pictures)
+        clips = (each.clip.times if isinstance(each, Video) and each.clip else (STILL,) for each in images)
         return tuple(time for times in clips for time in times) if self.markup.joins_frames else ()
 
     def _sampled(self, video: Video) -> Video:
         limits = self.settings
-        return video if video.clip else video.sampled(self.images.settings, limits.max_pixels, limits.max_video_seconds)
+        return (
+            video
+            if video.clip
+            else video.sampled(self.image_processor.settings, limits.max_pixels, limits.max_video_seconds)
+        )
 
-    def _all_written(self, pictures: list[Picture]) -> list[tuple[Picture, str]]:
-        return [self._written(picture) for picture in pictures]
+    def _all_written(self, images: list[Picture]) -> list[tuple[Picture, str]]:
+        return [self._written(image) for image in images]
 
-    def _written(self, picture: Picture) -> tuple[Picture, str]:
-        if isinstance(picture, Video):
-            video = self._sampled(picture)
+    def _written(self, image: Picture) -> tuple[Picture, str]:
+        if isinstance(image, Video):
+            video = self._sampled(image)
             assert video.clip
-            return video, self.markup.of_clip(video.clip, self.images.grid(video.clip.size))
+            return video, self.markup.of_clip(video.clip, self.image_processor.grid(video.clip.size))
         needs_grid = self.markup.needs_grid
-        return picture, self.markup.of(
-            self.images.grid(picture.size(self.settings.max_pixels)) if needs_grid else (0, 0)
+        return image, self.markup.of(
+            self.image_processor.grid(image.size(self.settings.max_pixels)) if needs_grid else (0, 0)
         )
 
     def _spans(self, document: Document) -> list[Span | None]:
-        """None stands for a picture."""
+        """None stands for an image."""
         parts = [
             Span(part.text, learned=part.learned)
             if isinstance(part, Text)
@@ -108,26 +112,26 @@ class DocumentEncoder:
         return [Span(self.processor.start, markup=True), *spans]
 
     def runs(self, document: Document) -> list[Tokens]:
-        """The text between pictures, and each picture with both of its boundaries."""
+        """The text between images, and each image with both of its boundaries."""
         spans: list[Span] = []
-        pictures, remaining = {}, iter(self._all_written(document.pictures))
+        images, remaining = {}, iter(self._all_written(document.images))
         for span in self._spans(document):
             if span is None:
-                pictures[len(spans)], written = next(remaining)
+                images[len(spans)], written = next(remaining)
                 span = Span(written, markup=True)
             spans.append(span)
         ids, owners = self.tokenize(spans)
-        if not np.isin(owners[ids == self.processor.image_token_id], list(pictures)).all():
+        if not np.isin(owners[ids == self.processor.image_token_id], list(images)).all():
             raise BadRecord("Its text contains what this tokenizer can only read as an image token.")
         whole = Tokens(ids, np.array([span.learned for span in spans])[owners])
         runs, done = [], 0
-        for number, picture in pictures.items():
+        for number, image in images.items():
             first, end = np.searchsorted(owners, [number, number + 1])
             runs += [
                 whole[done:first],
-                replace(whole[first:end], pictures=(picture,), shares_boundary=self.markup.shares_boundary),
+                replace(whole[first:end], images=(image,), shares_boundary=self.markup.shares_boundary),
             ]
             done = end
-            if isinstance(picture, Video) and not self.markup.joins_frames:
+            if isinstance(image, Video) and not self.markup.joins_frames:
                 runs[-1] = replace(runs[-1], ends_with_text=True)
         return [run for run in (*runs, whole[done:]) if len(run)] or [whole]

@@ -1,4 +1,4 @@
-"""A batch's pictures on their way to the device: as bytes, each at its own size."""
+"""A batch's images on their way to the device: as bytes, each at its own size."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from m4.processing.pixels import ImageProcessor
 
 
 @dataclass
-class PictureBytes:
-    # All pictures end to end, each by channel, row and column.
+class ImageBytes:
+    # All images end to end, each by channel, row and column.
     values: Tensor
     # The height and width of each.
     grids: tuple[tuple[int, int], ...]
@@ -25,15 +25,15 @@ class PictureBytes:
     times: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, pictures: list[np.ndarray], times: Sequence[float] = (), *, hashed: bool = False) -> Self:
+    def of(cls, images: list[np.ndarray], times: Sequence[float] = (), *, hashed: bool = False) -> Self:
         """From arrays of (3, height, width) bytes."""
-        flat = [picture.reshape(-1) for picture in pictures]
-        digests = tuple(map(_digest, pictures)) if hashed else ()
-        grids = tuple((picture.shape[1], picture.shape[2]) for picture in pictures)
+        flat = [image.reshape(-1) for image in images]
+        digests = tuple(map(_digest, images)) if hashed else ()
+        grids = tuple((image.shape[1], image.shape[2]) for image in images)
         return cls(torch.from_numpy(np.concatenate(flat)), grids, digests, tuple(times) if set(times) - {STILL} else ())
 
     def stacked(self) -> Tensor:
-        """(pictures, 3, height, width), for an encoder that takes one size."""
+        """(images, 3, height, width), for an encoder that takes one size."""
         (grid,) = set(self.grids)
         return self.values.view(len(self.grids), 3, *grid)
 
@@ -41,19 +41,23 @@ class PictureBytes:
         flat = self.values.split([3 * height * width for height, width in self.grids])
         return [values.view(3, *grid) for values, grid in zip(flat, self.grids, strict=True)]
 
-    def shapes(self, images: ImageProcessor) -> dict[str, Any]:
+    def shapes(self, image_processor: ImageProcessor) -> dict[str, Any]:
         """What the model needs beside their pixels or their features."""
-        patch, timed = images.settings.patch, {"frame_times": self.times} if self.times else {}
+        patch, timed = image_processor.settings.patch, {"frame_times": self.times} if self.times else {}
         grids = [(height // patch, width // patch) for height, width in self.grids]
-        return {"image_grids": grids} | timed if images.is_native else timed
+        return {"image_grids": grids} | timed if image_processor.is_native else timed
 
-    def inputs(self, images: ImageProcessor) -> dict[str, Any]:
+    def inputs(self, image_processor: ImageProcessor) -> dict[str, Any]:
         """The model's arguments."""
-        pixels = images.inputs(self.each())["pixel_values"] if images.is_native else images.normalize(self.stacked())
-        return {"pixel_values": pixels} | self.shapes(images)
+        pixels = (
+            image_processor.inputs(self.each())["pixel_values"]
+            if image_processor.is_native
+            else image_processor.normalize(self.stacked())
+        )
+        return {"pixel_values": pixels} | self.shapes(image_processor)
 
 
-def _digest(picture: np.ndarray) -> str:
-    """A plain picture has the same bytes whichever way round it lies."""
-    shape = b"" if picture.shape[1] == picture.shape[2] else repr(picture.shape).encode()
-    return hashlib.sha1(picture.tobytes() + shape).hexdigest()
+def _digest(image: np.ndarray) -> str:
+    """A plain image has the same bytes whichever way round it lies."""
+    shape = b"" if image.shape[1] == image.shape[2] else repr(image.shape).encode()
+    return hashlib.sha1(image.tobytes() + shape).hexdigest()

@@ -72,7 +72,7 @@ class Lanes(IterableDataset[Share | Exception]):
             yield (Outage if is_passing(error) else UsageError)(f"Cannot read the training data: {first_line(error)}")
 
     def _dealt(self, worker: int, workers: int) -> list[int]:
-        """Whole micro-batches, unless there are too few of them to keep every worker decoding pictures."""
+        """Whole micro-batches, unless there are too few of them to keep every worker decoding images."""
         groups = [group for group in self.micro_batches if group]
         if len(groups) < workers:
             return list(self.cursors)[worker::workers]

@@ -29,14 +29,14 @@ class Piece:
 
     def decoded(self, encoder: DocumentEncoder) -> "Segment":
         tokens, place = self.tokens, (self.source, self.address, self.origin, self.number > 0)
-        views, times = encoder.decoded(tokens) if tokens.pictures else None, encoder.times(tokens.pictures)
+        views, times = encoder.decoded(tokens) if tokens.images else None, encoder.times(tokens.images)
         cuts = tokens.cuts, tokens.cut_tokens
         return Segment(tokens.ids, tokens.learned, views, *place, *cuts, tokens.positions, times)
 
 
 @dataclass
 class Segment:
-    """A piece as it goes to the model: its pictures decoded by `DocumentEncoder.decoded`.
+    """A piece as it goes to the model: its images decoded by `DocumentEncoder.decoded`.
 
     Arrays, because every tensor that leaves a worker holds a file descriptor.
     """
@@ -65,7 +65,7 @@ class Row:
     skips: list[Skip] = field(default_factory=list)
     # How many records of each source were read while it was filled. Some of them wait for later rows.
     read: Counter[int] = field(default_factory=Counter)
-    # How many of the skips were found only when a picture was decoded.
+    # How many of the skips were found only when an image was decoded.
     undecodable: Counter[int] = field(default_factory=Counter)
     # How many of the skips were too long, and what would have been learned of them.
     cuts: Counter[int] = field(default_factory=Counter)
@@ -114,7 +114,7 @@ class Packer:
             self._fill(row, 1)
 
     def _decoded(self, piece: Piece, row: Row) -> Segment | None:
-        """If a picture is bad, the rest of its record is dropped, and noted in `row`."""
+        """If an image is bad, the rest of its record is dropped, and noted in `row`."""
         try:
             return piece.decoded(self.encoder)
         except UsageError as error:

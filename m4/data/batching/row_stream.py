@@ -21,7 +21,7 @@ from m4.errors import UsageError
 Cursor = dict[str, Any]
 MAX_SKIPS_FOR_A_ROW = 2000
 # Each of them costs a reading of its whole record.
-MOST_PICTURES_READ_AGAIN = 16
+MOST_IMAGES_READ_AGAIN = 16
 
 
 def describe_skips(skips: list[Skip]) -> str:
@@ -64,7 +64,7 @@ def _is_one_small_file(dataset: Dataset) -> bool:
 
 
 def _light(document: Document, shard: Shard, record: int) -> Document:
-    """Many documents wait to be packed, so pictures that came as bytes are read again when they are needed."""
+    """Many documents wait to be packed, so images that came as bytes are read again when they are needed."""
 
     def again(index: int) -> bytes:
         return shard.read(record).parts[index].source  # type: ignore[union-attr,return-value]
@@ -75,7 +75,7 @@ def _light(document: Document, shard: Shard, record: int) -> Document:
         else part
         for index, part in enumerate(document.parts)
     )
-    return replace(document, parts=tuple(parts)) if len(document.pictures) <= MOST_PICTURES_READ_AGAIN else document
+    return replace(document, parts=tuple(parts)) if len(document.images) <= MOST_IMAGES_READ_AGAIN else document
 
 
 class Lane:

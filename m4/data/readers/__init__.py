@@ -9,7 +9,7 @@ from m4.data.dataset import DATA_VERSION, Dataset, Shard
 from m4.data.document import BadRecord, Document
 from m4.data.readers.marks import document_marks, embed_images, has_signed_urls, image_marks, unsigned_hash
 from m4.data.readers.records.fields import find_columns
-from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.records.finder import ImageFinder
 from m4.data.readers.records.prompts import with_answers
 from m4.data.readers.records.reading import reading
 from m4.data.readers.records.schemas import SCHEMAS, detect_schema
@@ -53,7 +53,7 @@ def open_dataset(
     prompts: bool = False,
     data_version: int = DATA_VERSION,
 ) -> Dataset:
-    """With `prompts`, tables give their records' prompts, and a folder may hold pictures alone."""
+    """With `prompts`, tables give their records' prompts, and a folder may hold images alone."""
     if source.path.startswith("builtin:"):
         return open_shapes(source.path)
     if isinstance(source.path, InMemory) and _holds_documents(documents := source.path.records):
@@ -95,14 +95,14 @@ def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:
     rows_of, opened = row_chooser(found, table, columns, options, usage), {first: table}
     usage.refuse_preferences(records, columns)
     schema = schema or detect_schema(records, columns, source.columns, source.path)
-    read = reading(schema, records, PictureFinder(table, columns, options))
+    read = reading(schema, records, ImageFinder(table, columns, options))
 
     def shard(index: int) -> Shard:
         try:
             table = rows_of(opened.pop(index) if index in opened else found.openers[index]())
         except UnreadableFile as error:
             return UnreadableShard(f"{source.path}: file {index + 1}", str(error))
-        return RecordShard(table, read, columns, PictureFinder(table, columns, options), usage)
+        return RecordShard(table, read, columns, ImageFinder(table, columns, options), usage)
 
     name = getattr(table, "layout", "") or f"{found.kind}/{schema}"
     dataset = Dataset(name, [partial(shard, index) for index in range(len(found.openers))], found.fingerprint)
@@ -111,7 +111,7 @@ def _of_tables(found: Located, schema: str | None, options: Options) -> Dataset:
     # Of remote tables, only one is sure to be here.
     sampled = [lambda: table] if table.place.is_remote else found.openers
     if found.kind not in ("tar", "sidecars") and not embed_images(records):
-        dataset.image_marks = partial(image_marks, sampled, partial(PictureFinder, columns=columns, options=options))
+        dataset.image_marks = partial(image_marks, sampled, partial(ImageFinder, columns=columns, options=options))
     if source.fetch_urls and has_signed_urls(records):
         dataset.unsigned_hash = partial(unsigned_hash, found.openers)
     if found.kind != "sidecars" and found.files and found.files[0].is_remote:

@@ -12,9 +12,9 @@ from typing import IO
 from PIL import Image
 
 from m4.data.document import BadRecord, Document
-from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.records.finder import ImageFinder
 from m4.data.readers.tables.memory import HASHED_RECORDS, hash_of
-from m4.data.readers.tables.table import PICTURE_SUFFIXES, Record, Table, UnreadableFile
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Record, Table, UnreadableFile
 from m4.data.storage.places import Place
 from m4.errors import is_passing
 from m4.urls import Url, each_string, is_url, urls_among
@@ -28,7 +28,7 @@ RUNS = 16
 Openers = Sequence[Callable[[], Table]]
 
 
-def image_marks(openers: Openers, finder_for: Callable[[Table], PictureFinder]) -> list[str]:
+def image_marks(openers: Openers, finder_for: Callable[[Table], ImageFinder]) -> list[str]:
     """For a sample of the records, a short hash of the files that each names. It is empty if there is none to read."""
     marks = []
     for table, share in _some_tables(openers, MARKED_TABLES):
@@ -44,7 +44,7 @@ def document_marks(documents: Sequence[Document]) -> list[str]:
 
     def files(index: int) -> Iterator[Place]:
         with suppress(BadRecord):
-            sources = (image.source for image in documents[index].pictures)
+            sources = (image.source for image in documents[index].images)
             yield from (Place(os.fspath(source)) for source in sources if isinstance(source, Path))
 
     count = MARKED_RECORDS if isinstance(documents, list | tuple) else MARKED_REMOTE_RECORDS
@@ -110,7 +110,7 @@ def _mark(places: Iterable[Place]) -> str:
         for place in islice(places, MARKED_FILES_OF_A_RECORD):
             frames = place.walk() if not place.suffix and place.is_dir() else []
             with (place / frames[0] if frames else place).open() as file:
-                if place.suffix in PICTURE_SUFFIXES:
+                if place.suffix in IMAGE_SUFFIXES:
                     _check_header(file)
                 size = file.seek(0, io.SEEK_END)
                 digest.update(b"%d" % size)

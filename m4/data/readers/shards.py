@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from m4.data.dataset import Shard
 from m4.data.document import BadRecord, Document
-from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.records.finder import ImageFinder
 from m4.data.readers.records.record import Fields
 from m4.data.readers.records.usage import FieldUsage
 from m4.data.readers.tables.table import Table
@@ -16,7 +16,7 @@ class RecordShard(Shard):
     table: Table
     schema: Callable[[Fields], Document]
     columns: dict[str, str]
-    finder: PictureFinder
+    finder: ImageFinder
     usage: FieldUsage
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""A user's changes to training pictures, which are the same whenever and wherever a record is read."""
+"""A user's changes to training images, which are the same whenever and wherever a record is read."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ class Augmentation:
 
     @classmethod
     def tried(cls, code: Code, seed: int, max_pixels: int) -> "Augmentation":
-        """The named function, after one call on a plain picture."""
+        """The named function, after one call on a plain image."""
         augmentation = cls(code.load(KEY), seed, max_pixels)
         with blamed(KEY, f"{code.own_name}(image, generator) failed"):
             result = augmentation._changed(Picture(Image.linear_gradient("L").resize((640, 480))), (0,))
@@ -42,18 +42,18 @@ class Augmentation:
         )
         return replace(document, parts=tuple(parts))
 
-    def _applied(self, picture: Picture, place: tuple[int, ...]) -> Picture:
+    def _applied(self, image: Picture, place: tuple[int, ...]) -> Picture:
         """All of a clip's frames are changed with one seed."""
-        if isinstance(picture, Video):
-            return replace(picture, change=lambda frame: self._changed(Picture(frame), place))
-        return Picture(partial(self._changed, picture, place))
+        if isinstance(image, Video):
+            return replace(image, change=lambda frame: self._changed(Picture(frame), place))
+        return Picture(partial(self._changed, image, place))
 
-    def _changed(self, picture: Picture, place: tuple[int, ...]) -> Image.Image:
+    def _changed(self, image: Picture, place: tuple[int, ...]) -> Image.Image:
         seeds = np.random.SeedSequence(self.seed, spawn_key=place)
-        # A copy, since a picture in memory would keep whatever is drawn on it.
-        image = picture.load(self.max_pixels).copy()
+        # A copy, since an image in memory would keep whatever is drawn on it.
+        pixels = image.load(self.max_pixels).copy()
         with _global_generators_seeded(int(seeds.generate_state(1)[0])):
-            return self.function(image, np.random.default_rng(seeds))
+            return self.function(pixels, np.random.default_rng(seeds))
 
 
 @contextmanager

@@ -44,9 +44,9 @@ class Composed:
         self._packs, self._joins_rows = self._packing()
         self._parts, self._cache, self._flops = parts_of(model), self._open_cache(), FlopCounter(model)
         self._areas: list[int] = []
-        self.encoder.shares_pictures = self._packs and self._takes_trees()
-        if not self.encoder.shares_pictures and any(source.share_pictures for source in run.data.train):
-            logger.warning("This model cannot share a picture among samples, so each runs with a copy of its own.")
+        self.encoder.shares_images = self._packs and self._takes_trees()
+        if not self.encoder.shares_images and any(source.share_pictures for source in run.data.train):
+            logger.warning("This model cannot share an image among samples, so each runs with a copy of its own.")
         for key, code in model.config.own_code.items():
             if code.is_stranded:
                 logger.warning(
@@ -61,15 +61,15 @@ class Composed:
         return Collator(self.encoder, self.run.data, sources, self._packs, self._joins_rows, laying_out, hashes)
 
     def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
-        pictures: dict[str, Any] = {}
-        if batch.pictures and self._cache:
-            pictures["vision_features"] = self._cache.features(batch.pictures)
-            pictures |= batch.pictures.shapes(self.encoder.images)
-        elif batch.pictures:
-            pictures = batch.pictures.inputs(self.encoder.images)
-        if batch.pictures and self.model.training:
-            self._areas += [height * width for height, width in batch.pictures.grids]
-        output = wrapped(**batch.inputs, **pictures, num_items_in_batch=learned_tokens, z_loss=self.run.train.z_loss)
+        images: dict[str, Any] = {}
+        if batch.images and self._cache:
+            images["vision_features"] = self._cache.features(batch.images)
+            images |= batch.images.shapes(self.encoder.image_processor)
+        elif batch.images:
+            images = batch.images.inputs(self.encoder.image_processor)
+        if batch.images and self.model.training:
+            self._areas += [height * width for height, width in batch.images.grids]
+        output = wrapped(**batch.inputs, **images, num_items_in_batch=learned_tokens, z_loss=self.run.train.z_loss)
         return Losses(output.loss, output.token_losses)
 
     def predictor(self, device: torch.device) -> Predictor:
@@ -87,10 +87,13 @@ class Composed:
         return [*decoder_layers(language_model_of(self.model)), *gated_blocks(self.model)]
 
     def flops(self, tally: Tally) -> Flops:
-        pictures, spared = tally.total("images"), self._cache.take_hits() if self._cache else 0
-        # Pictures at their own shape count by their mean area.
-        scale, self._areas = fmean(self._areas) / self.encoder.images.settings.size**2 if self._areas else 1, []
-        return self._flops.count(tally.lengths, tally.total("learned_tokens"), pictures, pictures - spared, scale)
+        images, spared = tally.total("images"), self._cache.take_hits() if self._cache else 0
+        # Images at their own shape count by their mean area.
+        scale, self._areas = (
+            fmean(self._areas) / self.encoder.image_processor.settings.size**2 if self._areas else 1,
+            [],
+        )
+        return self._flops.count(tally.lengths, tally.total("learned_tokens"), images, images - spared, scale)
 
     def callbacks(self) -> list[Callback]:
         gates = [Gates(self.model)] if gated_blocks(self.model) else []
@@ -112,7 +115,7 @@ class Composed:
         return original_weights(self.model, self.run.model.pretrained, names)
 
     def _open_cache(self) -> FeatureCache | None:
-        return open_cache(self.model, self.encoder.images, self.run)
+        return open_cache(self.model, self.encoder.image_processor, self.run)
 
     def _takes_trees(self) -> bool:
         return self._traits().attends_by_document and takes_trees(self.model.config.text_config)

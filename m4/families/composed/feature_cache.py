@@ -1,4 +1,4 @@
-"""A frozen encoder's outputs on disk, so that a picture goes through it once, not once an epoch."""
+"""A frozen encoder's outputs on disk, so that an image goes through it once, not once an epoch."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from m4 import ownership
 from m4.config.settings import RunSettings
-from m4.data.batching.images import PictureBytes
+from m4.data.batching.images import ImageBytes
 from m4.devices import send
 from m4.models import vision
 from m4.models.image_inputs import by_shape
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 ENTRIES = "encoder-*/*/*.features*"
 
 
-def open_cache(model: VLOOMForCausalLM, images: ImageProcessor, run: RunSettings) -> "FeatureCache | None":
+def open_cache(model: VLOOMForCausalLM, image_processor: ImageProcessor, run: RunSettings) -> "FeatureCache | None":
     settings = run.train
     if settings.feature_cache is None:
         return None
@@ -41,33 +41,31 @@ def open_cache(model: VLOOMForCausalLM, images: ImageProcessor, run: RunSettings
         logger.warning("The feature cache is off, because the encoder trains or is sharded.")
         return None
     return FeatureCache(
-        model, images, Path(settings.feature_cache), int(settings.feature_cache_gb * 1e9), run.model.quantize
+        model, image_processor, Path(settings.feature_cache), int(settings.feature_cache_gb * 1e9), run.model.quantize
     )
 
 
 class FeatureCache(Callback):
-    """An entry's key is a hash of a picture's bytes, in a folder named by a hash of the encoder.
+    """An entry's key is a hash of an image's bytes, in a folder named by a hash of the encoder.
 
     When it is full nothing more is added: as epochs go round, evicting would only lose the entries needed next.
     """
 
     def __init__(
-        self, model: VLOOMForCausalLM, images: ImageProcessor, root: Path, limit: int, quantized: str | None
+        self, model: VLOOMForCausalLM, image_processor: ImageProcessor, root: Path, limit: int, quantized: str | None
     ) -> None:
-        self.model, self.images, self._hits, self._quantized = model, images, 0, quantized
+        self.model, self.image_processor, self._hits, self._quantized = model, image_processor, 0, quantized
         self.folder = root / f"encoder-{ranks.on_main(self._encoder_hash)}"
         self.room = ranks.on_main(lambda: self._make_room(root, limit)) // ranks.world_size()
         # This step's new entries. A GPU may not have computed them yet.
         self._unwritten: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def features(self, pictures: PictureBytes) -> Tensor | list[Tensor]:
-        """On the pictures' device, in the encoder's dtype. Only what training sees is added and counted."""
-        keys, pixels = pictures.digests, pictures.each()
+    def features(self, images: ImageBytes) -> Tensor | list[Tensor]:
+        """On the images' device, in the encoder's dtype. Only what training sees is added and counted."""
+        keys, pixels = images.digests, images.each()
         stored = {key: self._unwritten[key] if key in self._unwritten else self._read(key) for key in set(keys)}
-        found = send(
-            {key: features for key, features in stored.items() if features is not None}, pictures.values.device
-        )
+        found = send({key: features for key, features in stored.items() if features is not None}, images.values.device)
         missing = {key: pixels[index] for index, key in enumerate(keys) if key not in found}
         self._hits += self.model.training * (len(keys) - len(missing))
         computed = by_shape(self._encoded, list(missing.values()), [each.shape for each in missing.values()])
@@ -76,10 +74,12 @@ class FeatureCache(Callback):
             if self.model.training and self.room > found[key].nbytes:
                 self._unwritten[key] = found[key].contiguous().to("cpu", non_blocking=True)
         features = [found[key] for key in keys]
-        return features if self.images.is_native else torch.stack(features)
+        return features if self.image_processor.is_native else torch.stack(features)
 
     def _encoded(self, pixels: Tensor, _: object) -> Tensor:
-        return vision.encode(self.model.vision_model, self.model.config.vision_config, self.images.normalize(pixels))
+        return vision.encode(
+            self.model.vision_model, self.model.config.vision_config, self.image_processor.normalize(pixels)
+        )
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         """The step has waited for the device, so all copies to the host have arrived."""
@@ -87,7 +87,7 @@ class FeatureCache(Callback):
             self._write(*self._unwritten.popitem())
 
     def take_hits(self) -> int:
-        """How many pictures were spared the encoder since the last call."""
+        """How many images were spared the encoder since the last call."""
         hits, self._hits = self._hits, 0
         return hits
 
@@ -121,7 +121,7 @@ class FeatureCache(Callback):
 
     def _encoder_hash(self) -> str:
         digest = hashlib.sha256(json.dumps(self.model.config.vision_config.to_diff_dict(), default=str).encode())
-        digest.update(self.images.settings.model_dump_json(include={"size", "mean", "std"}).encode())
+        digest.update(self.image_processor.settings.model_dump_json(include={"size", "mean", "std"}).encode())
         digest.update((self._quantized or "").encode())
         for name, weight in self.model.vision_model.state_dict().items():
             digest.update(f"{name} {weight.dtype}".encode())

@@ -49,8 +49,8 @@ class Own(Composed):
         # The class may change the tokens or the labels, and a layout would then be stale.
         layout = inputs.pop("layout")
         inputs |= {"num_items_in_batch": max(1, count), "z_loss": self.run.train.z_loss, "return_logits": False}
-        if batch.pictures:
-            inputs |= batch.pictures.inputs(self.encoder.images)
+        if batch.images:
+            inputs |= batch.images.inputs(self.encoder.image_processor)
         with self._documents_apart(layout) as keywords:
             found = calling.score(self.model, inputs | keywords, wrapped)
         return Losses(found.loss * (count / max(1, learned_tokens)), found.token_losses, found.scalars)
@@ -86,7 +86,7 @@ class Own(Composed):
             self.model.cuda()
         in_bf16 = self.model.config.dtype == torch.bfloat16
         autocast = torch.autocast(self.model.device.type, torch.bfloat16, in_bf16 and not self.run.train.zero_stage)
-        # Its first words would see an earlier document's picture, if that leaked.
+        # Its first words would see an earlier document's image, if that leaked.
         document = self._segment(1, Text("A photo of a red circle"), before=Text("This is"))
         with _nothing_switched_off(self.model), probing(self.model):
             with blamed(KEY, f"{name} failed on a trial batch"), autocast:
@@ -119,8 +119,8 @@ class Own(Composed):
 
     def _segment(self, seed: int, text: Text, before: Text | None = None) -> Segment:
         noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
-        picture = Picture(Image.fromarray(noise))
-        tokens = self.encoder.whole(Document((before, picture, text) if before else (picture, text)))
+        image = Picture(Image.fromarray(noise))
+        tokens = self.encoder.whole(Document((before, image, text) if before else (image, text)))
         return Piece(tokens, 0, Address(0, 0, 0), "", 0).decoded(self.encoder)
 
     def _losses_of_last(self, *documents: Segment) -> Tensor:

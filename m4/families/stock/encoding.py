@@ -22,7 +22,7 @@ from m4.families.stock.packing import Rows
 from m4.families.stock.processor import Processed, StockProcessor
 from m4.processing.spans import Span
 
-# No processor refuses a picture of this size.
+# No processor refuses an image of this size.
 BLANK = Image.new("RGB", (64, 64))
 
 
@@ -31,7 +31,7 @@ class StockEncoder(DocumentEncoder):
 
     def __init__(self, processor: StockProcessor, settings: EncodingSettings) -> None:
         super().__init__(processor, settings)
-        self.shares_pictures = False
+        self.shares_images = False
         self.tokenize.added_start = processor.added_start if processor.text_version > 1 else ""
         self._around = processor.around("image")
         self._acceptable, self._written_for = lru_cache(1024)(processor.acceptable), lru_cache(1024)(processor.written)
@@ -47,11 +47,11 @@ class StockEncoder(DocumentEncoder):
                 (turn, part) for turn, part in zip(turns, document.parts, strict=True) if isinstance(part, Picture)
             ]
             media.sort(key=lambda pair: (pair[0], isinstance(pair[1], Video)))
-            document = document.with_pictures(part for _, part in media)
+            document = document.with_images(part for _, part in media)
         return super().runs(document)
 
     def decoded(self, tokens: Tokens) -> Processed:
-        shown = [replace(self._blank(each), read=partial(self._images, each)) for each in tokens.pictures]
+        shown = [replace(self._blank(each), read=partial(self._images, each)) for each in tokens.images]
         processed = self.processor.processed(shown)
         expected, _ = self.tokenize([Span(text, markup=True) for text in processed.written])
         marks = [self.processor.tokenizer.convert_tokens_to_ids(token) for token in self.processor.tokens.values()]
@@ -92,31 +92,33 @@ class StockEncoder(DocumentEncoder):
     def _sampled(self, video: Video) -> Video:
         video = super()._sampled(video)
         if video.clip and self._stacks_clips:
-            chosen = np.linspace(0, len(video.clip.times) - 1, self.images.settings.max_frames).round().astype(int)
+            chosen = (
+                np.linspace(0, len(video.clip.times) - 1, self.image_processor.settings.max_frames).round().astype(int)
+            )
             return replace(video, clip=replace(video.clip, times=tuple(video.clip.times[index] for index in chosen)))
         return video
 
-    def _all_written(self, pictures: list[Picture]) -> list[tuple[Picture, str]]:
+    def _all_written(self, images: list[Picture]) -> list[tuple[Picture, str]]:
         """Tokens follow from sizes, so nothing is decoded while a document waits to be packed."""
-        pictures = [self._sampled(each) if isinstance(each, Video) else each for each in pictures]
-        groups = in_groups([self._blank(each) for each in pictures])
-        return list(zip(pictures, [text for group in groups for text in self._written_for(tuple(group))], strict=True))
+        images = [self._sampled(each) if isinstance(each, Video) else each for each in images]
+        groups = in_groups([self._blank(each) for each in images])
+        return list(zip(images, [text for group in groups for text in self._written_for(tuple(group))], strict=True))
 
-    def _blank(self, picture: Picture) -> Shown:
-        clip = picture.clip if isinstance(picture, Video) else None
-        return self._acceptable(Shown(clip.size if clip else picture.size(self.settings.max_pixels), clip))
+    def _blank(self, image: Picture) -> Shown:
+        clip = image.clip if isinstance(image, Video) else None
+        return self._acceptable(Shown(clip.size if clip else image.size(self.settings.max_pixels), clip))
 
-    def _images(self, picture: Picture) -> Iterable[Image.Image]:
+    def _images(self, image: Picture) -> Iterable[Image.Image]:
         limit = self.settings.max_pixels
-        if isinstance(picture, Video):
-            return replace(picture, clip=self._blank(picture).clip).each_frame(limit)
-        return [picture.load(limit)]
+        if isinstance(image, Video):
+            return replace(image, clip=self._blank(image).clip).each_frame(limit)
+        return [image.load(limit)]
 
     def _spans(self, document: Document) -> list[Span | None]:
-        """Outside a chat, a picture gets what the template would write around it. A clip's text has that already."""
-        spans, pictures = [], iter(document.pictures)
+        """Outside a chat, an image gets what the template would write around it. A clip's text has that already."""
+        spans, images = [], iter(document.images)
         for span in super()._spans(document):
-            if span is None and not document.is_chat and not isinstance(next(pictures), Video):
+            if span is None and not document.is_chat and not isinstance(next(images), Video):
                 before, after = self._around
                 spans += [Span(before, markup=True), None, Span(after, markup=True)]
             else:

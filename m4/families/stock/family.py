@@ -65,7 +65,7 @@ class Stock:
             add_lora(self.model, run.model.lora, run.train.seed)
         self._language, self._parts = language_model_of(self.model), parts_of(self.model)
         self._is_sharded = shards.has_shards(self.model) and ranks.world_size() > 1
-        self._packs = self._loops_over_pictures = False
+        self._packs = self._loops_over_images = False
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else self.model.device
         with refusing(self.model, "cannot be trained", f" {SUPPORTED}"):
             self._check_token_ids()
@@ -82,16 +82,16 @@ class Stock:
             (run.train.feature_cache, "encode their own images, so the feature cache is off"),
             (
                 any(each.share_pictures for each in run.data.train),
-                "cannot share a picture among samples, so each runs with a copy of its own",
+                "cannot share an image among samples, so each runs with a copy of its own",
             ),
         ):
             if is_asked:
                 logger.warning("%s models %s.", self.model.config.model_type, message)
 
     def collator(self, sources: list[SourceSettings]) -> StockCollator:
-        needs_a_picture = ranks.world_size() > 1 or not trains(self._language)
+        needs_an_image = ranks.world_size() > 1 or not trains(self._language)
         settings = self.run.data.model_copy(update={"padding_side": "right"})
-        filler = self.encoder.smallest() if needs_a_picture else None
+        filler = self.encoder.smallest() if needs_an_image else None
         return StockCollator(
             self.encoder, settings, sources, joins_rows=self._packs, filler=filler, keeps_segments=self._is_sharded
         )
@@ -173,15 +173,15 @@ class Stock:
             return language_loss(self.model, inputs, targets, self._transform)[1]
 
     def _as_the_other_ranks(self, segments: list[Segment]) -> list[Segment]:
-        """Under ZeRO-3 all ranks must make the same calls, so one with fewer pictures or no clip adds some."""
+        """Under ZeRO-3 all ranks must make the same calls, so one with fewer images or no clip adds some."""
         arrays = [segment.pixels.arrays for segment in segments if segment.pixels]
         stills = sum(len(each.get("pixel_values", ())) for each in arrays)
         own = [
-            stills if self._loops_over_pictures else min(1, stills),
+            stills if self._loops_over_images else min(1, stills),
             any("pixel_values_videos" in each for each in arrays),
         ]
-        pictures, clips = (int(most - mine) for most, mine in zip(ranks.highest(own), own, strict=True))
-        return [self.encoder.smallest(is_video=is_video) for is_video in [False] * pictures + [True] * clips]
+        images, clips = (int(most - mine) for most, mine in zip(ranks.highest(own), own, strict=True))
+        return [self.encoder.smallest(is_video=is_video) for is_video in [False] * images + [True] * clips]
 
     def _check_token_ids(self) -> None:
         """A chat's must be those that the model's own processor gives."""
@@ -203,7 +203,7 @@ class Stock:
             alone, count = self._losses([shown])[0], len(calls)
             if self._is_sharded:
                 self._losses([shown, shown])
-                self._loops_over_pictures = len(calls) != 2 * count
+                self._loops_over_images = len(calls) != 2 * count
         if not (self.run.data.packing or self.run.data.padding_free):
             return
         # Two beginnings for one ending. How much it notices them within a document is the measure of a leak.

@@ -69,7 +69,7 @@ def _forward(forward: Callable[..., Any], config: Any, rows: Rows, **inputs: Any
 
 
 def _reach(mask: Tensor | None, documents: Boundaries) -> Reach:
-    """Each document's corner of a mask, in which a picture's tokens may see each other."""
+    """Each document's corner of a mask, in which an image's tokens may see each other."""
     if mask is None:
         return Reach(documents, documents, causal=True)
     allowed = (mask if mask.dtype == torch.bool else mask == 0).expand(len(documents.lengths), -1, -1, -1)

@@ -27,7 +27,7 @@ from m4.models.settings import ModelSettings
 from m4.models.vision.backend import ImageSettings
 from m4.processing.answers import shared_start
 from m4.processing.content_tokens import content_tokens
-from m4.processing.prompts import PictureMarkup
+from m4.processing.prompts import ImageMarkup
 from m4.processing.templates import with_defaults
 from m4.processing.video import Clip
 
@@ -68,7 +68,7 @@ def _saved_text_version(config: Mapping[str, Any]) -> int:
 
 @dataclass
 class Processed:
-    """What the processor makes of one document's pictures and clips."""
+    """What the processor makes of one document's images and clips."""
 
     # The text that stands for each.
     written: list[str]
@@ -81,9 +81,9 @@ class Processed:
 
 
 class StockProcessor:
-    """Its chats mark each picture and clip with IMAGE, as ours do."""
+    """Its chats mark each image and clip with IMAGE, as ours do."""
 
-    markup = PictureMarkup(1, tiled=False, bounded=False)
+    markup = ImageMarkup(1, tiled=False, bounded=False)
 
     def __init__(self, own: Any, sampling: dict[str, Any], text_version: int = TEXT_VERSION) -> None:
         self.text_version = text_version
@@ -169,7 +169,7 @@ class StockProcessor:
         return self.start + re.sub(tags, IMAGE, text.removeprefix(self.start))
 
     def around(self, kind: str) -> tuple[str, str]:
-        """What the chat template writes before and after a picture or a clip."""
+        """What the chat template writes before and after an image or a clip."""
         before, _, after = self._rendered([{"type": kind}]).partition(self.tokens[kind])
         special = "|".join(map(re.escape, self.tokenizer.get_added_vocab()))
         plain = self._rendered([])

@@ -51,12 +51,12 @@ def check(device: torch.device) -> None:
 
 
 def largest_error(back_end: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> float:
-    """Over outputs and gradients, for documents, pictures and shared beginnings, with windows and grouped heads."""
-    documents, pictures = Boundaries.of([1, 150, 7, 33]), Boundaries.of([4] * 4)
+    """Over outputs and gradients, for documents, images and shared beginnings, with windows and grouped heads."""
+    documents, images = Boundaries.of([1, 150, 7, 33]), Boundaries.of([4] * 4)
     reaches: tuple[Reach, ...] = (
         Reach(documents, documents, True),
         Reach(documents, documents, True, 5),
-        Reach(documents, pictures),
+        Reach(documents, images),
     )
     branches = Boundaries.of([1, 170, 27, 33])
     reaches += Reach(documents, branches, True), Reach(documents, branches, True, 9)

@@ -47,7 +47,7 @@ class Connector(nn.Module):
         self.out_features = embedding_dim if config.fusion == "inline" else width
 
     def forward(self, tokens: Tensor, grid: tuple[int, int] | None = None) -> Tensor:
-        """`grid` has the rows and columns of pictures at their own shape."""
+        """`grid` has the rows and columns of images at their own shape."""
         if self.factor > 1:
             tokens = pixel_shuffle(tokens, grid or (self.grid, self.grid), self.factor)
         if grid and not self.has_rows_in_the_text:

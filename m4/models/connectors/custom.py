@@ -34,7 +34,7 @@ def build_own_connector(config: VLOOMConfig, out_features: int) -> nn.Module:
 
 
 def count_tokens(config: VLOOMConfig, grid: tuple[int, int] | None = None) -> int:
-    """How many the connector makes of a picture. One of the wrong kind or shape is refused."""
+    """How many the connector makes of an image. One of the wrong kind or shape is refused."""
     assert config.vision_tokens and config.vision_width and config.vision_grid
     width = getattr(config.text_config, "word_embed_proj_dim", config.text_config.hidden_size)
     construct, name = _constructor(config, width), config.connector.own_name
@@ -48,7 +48,7 @@ def count_tokens(config: VLOOMConfig, grid: tuple[int, int] | None = None) -> in
 
 
 def merge_factor(config: VLOOMConfig) -> tuple[int, int | None]:
-    """For pictures of any shape: the side of the squares of patches that become one token, or else the fixed count."""
+    """For images of any shape: the side of the squares of patches that become one token, or else the fixed count."""
     counts = [count_tokens(config, grid) for grid in ((12, 12), (12, 24), (24, 12))]
     if len(set(counts)) == 1:
         return 1, counts[0]
@@ -62,17 +62,17 @@ def merge_factor(config: VLOOMConfig) -> tuple[int, int | None]:
 
 
 def connected(connector: nn.Module, features: Tensor, grid: tuple[int, int] | None) -> Tensor:
-    """Run any connector. `grid` is that of pictures at their own shape, of which it gets the patches alone."""
+    """Run any connector. `grid` is that of images at their own shape, of which it gets the patches alone."""
     if grid is None:
         return connector(features)
     return connector(features[:, -grid[0] * grid[1] :], **{"grid": grid} if _takes_grid(connector) else {})
 
 
-def checked_tokens(output: Any, pictures: int, width: int, who: str) -> int:
+def checked_tokens(output: Any, images: int, width: int, who: str) -> int:
     shape = tuple(output.shape) if isinstance(output, Tensor) else ()
-    if len(shape) != 3 or shape[::2] != (pictures, width) or not shape[1]:
+    if len(shape) != 3 or shape[::2] != (images, width) or not shape[1]:
         found = shape if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise UsageError(f"{who} must give the shape ({pictures}, tokens, {width}) for {pictures} images, not {found}.")
+        raise UsageError(f"{who} must give the shape ({images}, tokens, {width}) for {images} images, not {found}.")
     return shape[1]
 
 

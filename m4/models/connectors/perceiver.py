@@ -23,7 +23,7 @@ class PerceiverLayer(nn.Module):
 
     def forward(self, latents: Tensor, context: Tensor) -> Tensor:
         asking = self.latents_norm(latents)
-        # The latents attend to themselves as well as to the picture.
+        # The latents attend to themselves as well as to the image.
         both = torch.cat([self.context_norm(context), asking], dim=1)
         attended = F.scaled_dot_product_attention(
             self.q_norm(self._heads(self.q_proj(asking))),
@@ -46,11 +46,11 @@ class PerceiverResampler(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        # Small, so that what the latents read from a picture is not drowned by what they start as.
+        # Small, so that what the latents read from an image is not drowned by what they start as.
         nn.init.normal_(self.latents, std=0.02)
 
     def forward(self, context: Tensor) -> Tensor:
-        """(pictures, tokens, width) to (pictures, n_latents, width)."""
+        """(images, tokens, width) to (images, n_latents, width)."""
         # A copy, not a view: ZeRO-3 frees the parameter when this call ends.
         latents = self.latents.repeat(len(context), 1, 1)
         context = context.to(latents.dtype)

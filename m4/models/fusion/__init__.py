@@ -1,4 +1,4 @@
-"""How pictures reach the language model."""
+"""How images reach the language model."""
 
 from m4.models.fusion.base import Fusion
 from m4.models.fusion.cross_attention import CrossAttentionFusion

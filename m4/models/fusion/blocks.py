@@ -11,7 +11,7 @@ from m4.compat.transformers import GradientCheckpointingLayer
 from m4.models.attention import attend
 from m4.models.attention.masks import Reach
 from m4.models.config import VLOOMConfig
-from m4.models.fusion.base import Pictures
+from m4.models.fusion.base import ImageFeatures
 
 # The extra keyword that the language model hands down to its layers.
 KEYWORD = "vloom_view"
@@ -19,19 +19,19 @@ KEYWORD = "vloom_view"
 
 @dataclass
 class Sight:
-    """Each run of neighbouring tokens attends to one picture, so the cost does not grow with their number."""
+    """Each run of neighbouring tokens attends to one image, so the cost does not grow with their number."""
 
     reach: Reach
-    # The keys of each run in turn, as indices into all pictures' vectors.
+    # The keys of each run in turn, as indices into all images' vectors.
     vectors: Tensor
     sees: Tensor
 
 
 @dataclass
 class View:
-    """What the tokens of one call see. Both are None when there is no picture."""
+    """What the tokens of one call see. Both are None when there is no image."""
 
-    pictures: Pictures | None = None
+    images: ImageFeatures | None = None
     sight: Sight | None = None
     blocks_run: int = 0
 
@@ -44,15 +44,15 @@ class RMSNorm(nn.RMSNorm):
 
 
 class GatedCrossAttention(GradientCheckpointingLayer):
-    def __init__(self, config: VLOOMConfig, picture_width: int) -> None:
+    def __init__(self, config: VLOOMConfig, image_width: int) -> None:
         super().__init__()
         width, inner = config.text_config.hidden_size, config.cross_attention_intermediate_size
         eps = config.cross_attention_norm_eps
         self.head_dim = width // config.cross_attention_heads
         self.attention_norm = RMSNorm(width, eps)
         self.q_proj = nn.Linear(width, width, bias=False)
-        self.k_proj = nn.Linear(picture_width, width, bias=False)
-        self.v_proj = nn.Linear(picture_width, width, bias=False)
+        self.k_proj = nn.Linear(image_width, width, bias=False)
+        self.v_proj = nn.Linear(image_width, width, bias=False)
         self.q_norm = RMSNorm(self.head_dim, eps) if config.qk_layer_norms else nn.Identity()
         self.k_norm = RMSNorm(self.head_dim, eps) if config.qk_layer_norms else nn.Identity()
         self.o_proj = nn.Linear(width, width, bias=False)
@@ -74,11 +74,11 @@ class GatedCrossAttention(GradientCheckpointingLayer):
                 nn.init.constant_(alpha, float(self.alpha_initializer == "ones"))
 
     def forward(self, hidden: Tensor, features: Tensor | None, view: View) -> Tensor:
-        """`features` are all pictures' vectors, passed apart so that checkpointing and ZeRO-3 see the tensor."""
+        """`features` are all images' vectors, passed apart so that checkpointing and ZeRO-3 see the tensor."""
         if features is not None:
-            assert view.pictures is not None and view.sight is not None
+            assert view.images is not None and view.sight is not None
             queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden)))).flatten(0, 1)
-            keys, values = self._keys_values(features, view.pictures)
+            keys, values = self._keys_values(features, view.images)
             vectors = view.sight.vectors.to(keys.device)
             attended = attend(queries, keys.index_select(0, vectors), values.index_select(0, vectors), view.sight.reach)
             attended = attended.view_as(hidden) * view.sight.sees.to(hidden.device)
@@ -92,9 +92,9 @@ class GatedCrossAttention(GradientCheckpointingLayer):
         view = kwargs.pop(KEYWORD, None)
         if view is not None:
             view.blocks_run += 1
-            features = view.pictures and view.pictures.features
+            features = view.images and view.images.features
             if features is not None and self.training:
-                # Compiled code would look through a view, and be compiled again for a single picture.
+                # Compiled code would look through a view, and be compiled again for a single image.
                 features = features.clone()
             if args:
                 args = (self(args[0], features, view), *args[1:])
@@ -102,13 +102,13 @@ class GatedCrossAttention(GradientCheckpointingLayer):
                 kwargs["hidden_states"] = self(kwargs["hidden_states"], features, view)
         return args, kwargs
 
-    def _keys_values(self, features: Tensor, pictures: Pictures) -> tuple[Tensor, Tensor]:
+    def _keys_values(self, features: Tensor, images: ImageFeatures) -> tuple[Tensor, Tensor]:
         keeps = not self.training and not torch.is_grad_enabled()
-        if keeps and self in pictures.keys_values:
-            return pictures.keys_values[self]
+        if keeps and self in images.keys_values:
+            return images.keys_values[self]
         found = self.k_norm(self._heads(self.k_proj(features))), self._heads(self.v_proj(features))
         if keeps:
-            pictures.keys_values[self] = found
+            images.keys_values[self] = found
         return found
 
     def _heads(self, states: Tensor) -> Tensor:
@@ -120,14 +120,14 @@ def _drop_keyword(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return args, kwargs
 
 
-def attach_blocks(config: VLOOMConfig, picture_width: int, layers: nn.ModuleList) -> nn.ModuleList:
+def attach_blocks(config: VLOOMConfig, image_width: int, layers: nn.ModuleList) -> nn.ModuleList:
     """Make a block for every `cross_layer_interval` layers. Hooks, unlike wrappers, leave the layers' keys alone."""
     blocks = nn.ModuleList()
     for index, layer in enumerate(layers):
         if index % config.cross_layer_interval:
             layer.register_forward_pre_hook(_drop_keyword, with_kwargs=True)
         else:
-            block = GatedCrossAttention(config, picture_width)
+            block = GatedCrossAttention(config, image_width)
             blocks.append(block)
             layer.register_forward_pre_hook(block.run_before, with_kwargs=True)
     return blocks

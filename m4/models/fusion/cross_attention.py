@@ -1,4 +1,4 @@
-"""Gated cross-attention between the language model's layers, in which a token sees the latest picture."""
+"""Gated cross-attention between the language model's layers, in which a token sees the latest image."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,44 +11,44 @@ from transformers import Cache, PreTrainedModel
 from m4.devices import send
 from m4.errors import UsageError
 from m4.models.attention.masks import Boundaries, Reach
-from m4.models.fusion.base import NO_PICTURE, Fusion, Pictures, numbered
+from m4.models.fusion.base import NO_IMAGE, Fusion, ImageFeatures, numbered
 from m4.models.fusion.blocks import KEYWORD, Sight, View, attach_blocks
 from m4.models.language.building import decoder_layers
 
 
 @dataclass
 class Runs:
-    """Stretches of neighbouring tokens that see one picture, through all rows."""
+    """Stretches of neighbouring tokens that see one image, through all rows."""
 
     boundaries: Boundaries
-    pictures: Tensor
+    images: Tensor
     # (rows, length, 1). A token that sees nothing joins a run beside it, and is masked afterwards.
     sees: Tensor
-    # The picture that each row's last token sees.
+    # The image that each row's last token sees.
     last: list[int]
-    # `pictures`, on the host.
+    # `images`, on the host.
     seen: list[int]
 
     def sight(self, sizes: tuple[int, ...]) -> Sight:
-        """Of pictures that have so many vectors each."""
+        """Of images that have so many vectors each."""
         if len(set(sizes)) > 1:
             each = torch.arange(sum(sizes), device="cpu").split(sizes)
             found: dict[str, Any] = {
                 "keys": Boundaries.of(sizes[n] for n in self.seen),
                 "vectors": torch.cat([each[n] for n in self.seen]),
             }
-            found = send(found, self.pictures.device)
+            found = send(found, self.images.device)
             return Sight(Reach(self.boundaries, found["keys"]), found["vectors"], self.sees)
         size = sizes[0]
-        count, device = len(self.pictures), self.pictures.device
+        count, device = len(self.images), self.images.device
         offsets = torch.arange(0, (count + 1) * size, size, dtype=torch.int32, device=device)
-        vectors = self.pictures.repeat_interleave(size) * size + torch.arange(count * size, device=device) % size
+        vectors = self.images.repeat_interleave(size) * size + torch.arange(count * size, device=device) % size
         return Sight(Reach(self.boundaries, Boundaries((size,) * count, offsets, size)), vectors, self.sees)
 
 
 class CrossAttentionFusion(Fusion):
-    def attach(self, language_model: PreTrainedModel, picture_width: int) -> nn.ModuleList:
-        return attach_blocks(self.config, picture_width, decoder_layers(language_model))
+    def attach(self, language_model: PreTrainedModel, image_width: int) -> nn.ModuleList:
+        return attach_blocks(self.config, image_width, decoder_layers(language_model))
 
     def logits_to_keep(self, asked: int | Tensor, input_ids: Tensor) -> int | Tensor:
         """Given a number, layers that share keys would run on the last tokens alone, unknown to our blocks."""
@@ -59,84 +59,84 @@ class CrossAttentionFusion(Fusion):
     def index(self, input_ids: Tensor, real: Tensor, starts: Tensor, cache: Cache | None) -> Tensor:
         # A gap in the mask ends nothing, but a restart of the positions does.
         forgets = starts & F.pad(real[:, :-1], (1, 0)) & real
-        forgets |= F.pad(self.hides_picture(input_ids[:, :-1]), (1, 0))
+        forgets |= F.pad(self.hides_image(input_ids[:, :-1]), (1, 0))
         is_image = (input_ids == self.config.image_token_id) & real
         earlier, last_seen = _recalled(cache)
         if earlier is None:
-            return latest_picture(is_image, forgets)
+            return latest_image(is_image, forgets)
         if len(input_ids) % len(last_seen):
             raise UsageError(
                 f"The cache was filled with {len(last_seen)} rows and cannot be continued with {len(input_ids)}."
             )
         before = input_ids.new_tensor(last_seen).repeat_interleave(len(input_ids) // len(last_seen))
-        return latest_picture(is_image, forgets, before, len(earlier.lengths))
+        return latest_image(is_image, forgets, before, len(earlier.lengths))
 
     def continued(self, index: Tensor, input_ids: Tensor, columns: Tensor) -> Tensor:
         length = index.shape[1]
         index = index[:, columns.clamp(max=length - 1)]
         if not self.config.hide_image_after_eos:
             return index
-        ended = self.hides_picture(input_ids[:, length - 1 :].cpu()).cumsum(-1) > 0
-        return index.masked_fill(F.pad(ended, (length, 0))[:, columns], NO_PICTURE)
+        ended = self.hides_image(input_ids[:, length - 1 :].cpu()).cumsum(-1) > 0
+        return index.masked_fill(F.pad(ended, (length, 0))[:, columns], NO_IMAGE)
 
     def places(self, index: Tensor) -> Runs:
         flat = index.flatten()
-        last_seeing = torch.where(flat != NO_PICTURE, torch.arange(len(flat), device="cpu"), 0).cummax(0).values
-        pictures, lengths = flat[last_seeing].clamp(min=0).unique_consecutive(return_counts=True)
+        last_seeing = torch.where(flat != NO_IMAGE, torch.arange(len(flat), device="cpu"), 0).cummax(0).values
+        images, lengths = flat[last_seeing].clamp(min=0).unique_consecutive(return_counts=True)
         return Runs(
             Boundaries.of(lengths.tolist()),
-            pictures,
-            (index != NO_PICTURE)[..., None],
+            images,
+            (index != NO_IMAGE)[..., None],
             index[:, -1].tolist(),
-            pictures.tolist(),
+            images.tolist(),
         )
 
-    def with_earlier(self, pictures: Pictures | None, cache: Cache | None) -> Pictures | None:
+    def with_earlier(self, images: ImageFeatures | None, cache: Cache | None) -> ImageFeatures | None:
         earlier, _ = _recalled(cache)
-        if earlier and pictures:
-            return Pictures(torch.cat([earlier.features, pictures.features]), earlier.lengths + pictures.lengths)
-        return earlier or pictures
+        if earlier and images:
+            return ImageFeatures(torch.cat([earlier.features, images.features]), earlier.lengths + images.lengths)
+        return earlier or images
 
     def join(
-        self, language_model: PreTrainedModel, input_ids: Tensor, pictures: Pictures | None, places: Runs
+        self, language_model: PreTrainedModel, input_ids: Tensor, images: ImageFeatures | None, places: Runs
     ) -> dict[str, Any]:
-        view = View(pictures, places.sight(pictures.lengths)) if pictures else View()
+        view = View(images, places.sight(images.lengths)) if images else View()
         return {"input_ids": input_ids, KEYWORD: view}
 
     def finish(self, inputs: dict[str, Any], places: Runs, cache: Cache | None) -> None:
         view, last_seen = inputs[KEYWORD], places.last
         self._check_delivery(view)
-        if cache is None or view.pictures is None:
+        if cache is None or view.images is None:
             return
         if self.config.hide_image_after_eos:
-            ended = self.hides_picture(inputs["input_ids"][:, -1]).tolist()
-            last_seen = [NO_PICTURE if hidden else seen for seen, hidden in zip(last_seen, ended, strict=True)]
+            ended = self.hides_image(inputs["input_ids"][:, -1]).tolist()
+            last_seen = [NO_IMAGE if hidden else seen for seen, hidden in zip(last_seen, ended, strict=True)]
         # For callers who continue from the cache by hand.
-        cache.vloom_pictures = view.pictures, last_seen
+        cache.vloom_images = view.images, last_seen
 
     def _check_delivery(self, view: View) -> None:
         text = self.config.text_config
         if view.blocks_run != len(range(0, text.num_hidden_layers, self.config.cross_layer_interval)):
             raise UsageError(
                 f"{text.model_type} models do not pass keywords on to their layers, so "
-                "cross-attention would never see a picture. Use fusion='inline'."
+                "cross-attention would never see an image. Use fusion='inline'."
             )
 
 
-def _recalled(cache: Cache | None) -> tuple[Pictures | None, list[int]]:
-    """The pictures that came with a cache, and the one that each of its rows last saw."""
-    if cache is None or not hasattr(cache, "vloom_pictures") or not cache.get_seq_length():
+def _recalled(cache: Cache | None) -> tuple[ImageFeatures | None, list[int]]:
+    """The images that came with a cache, and the one that each of its rows last saw."""
+    if cache is None or not hasattr(cache, "vloom_images") or not cache.get_seq_length():
         return None, []
-    return cache.vloom_pictures
+    return cache.vloom_images
 
 
-def latest_picture(is_image: Tensor, forgets: Tensor, earlier: Tensor | None = None, offset: int = 0) -> Tensor:
-    """For each token, the picture it sees: the latest one, unless a token that `forgets` has come since.
+def latest_image(is_image: Tensor, forgets: Tensor, earlier: Tensor | None = None, offset: int = 0) -> Tensor:
+    """For each token, the image it sees: the latest one, unless a token that `forgets` has come since.
 
-    `earlier` is what each row saw before these tokens, and `offset` the number of pictures that came with it.
+    `earlier` is what each row saw before these tokens, and `offset` the number of images that came with it.
     """
-    numbers = (numbered(is_image) + offset).masked_fill(~is_image, NO_PICTURE)
+    numbers = (numbered(is_image) + offset).masked_fill(~is_image, NO_IMAGE)
     columns = torch.arange(is_image.shape[1], device=is_image.device)
     last_change = torch.where(is_image | forgets, columns, -1).cummax(-1).values
     seen = numbers.gather(1, last_change.clamp(min=0))
-    return torch.where(last_change >= 0, seen, NO_PICTURE if earlier is None else earlier[:, None])
+    return torch.where(last_change >= 0, seen, NO_IMAGE if earlier is None else earlier[:, None])

@@ -32,7 +32,7 @@ class TokenIdError(UsageError, IndexError):
 
 
 class _AddedRows(nn.Embedding):
-    """A few rows get a gradient from every picture of a batch, and a CPU would sum those in bf16."""
+    """A few rows get a gradient from every image of a batch, and a CPU would sum those in bf16."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype != torch.bfloat16 or self.sparse or self.max_norm:

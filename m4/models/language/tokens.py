@@ -47,10 +47,10 @@ def tokenizer_source(config: Any, hub_options: dict[str, Any]) -> Source:
 
 
 def markup_tokens(config: Any) -> tuple[str, ...]:
-    pictures = {"idefics3": MARKUP, "llava": (IMAGE,), "lfm2": (IMAGE, *LFM2_ENDS)}.get(
+    images = {"idefics3": MARKUP, "llava": (IMAGE,), "lfm2": (IMAGE, *LFM2_ENDS)}.get(
         config.image_markup, (BOUNDARY, IMAGE)
     )
-    return (*pictures, config.end_of_turn) if config.end_of_turn else pictures
+    return (*images, config.end_of_turn) if config.end_of_turn else images
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, markup: Sequence[str], own_tokens: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Completing a config's image settings: how pictures are fitted, tiled or left at their shape, and videos sampled."""
+"""Completing a config's image settings: how images are fitted, tiled or left at their shape, and videos sampled."""
 
 from m4.errors import UsageError
 from m4.models import vision

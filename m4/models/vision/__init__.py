@@ -86,14 +86,14 @@ def fetch_encoder(name: str, params: Any, image_size: int | None) -> None:
 
 
 def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tensor:
-    """(pictures, 3, height, width) to (pictures, tokens, width), in the encoder's dtype even under autocast."""
+    """(images, 3, height, width) to (images, tokens, width), in the encoder's dtype even under autocast."""
     dtype = next(encoder.parameters()).dtype
     tokens = _backend_of(config).encode(encoder, pixels.to(dtype)).to(dtype)
     return tokens[:, getattr(config, features.SKIPPED, 0) :]
 
 
 def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:
-    """Tokens for one picture, their width, and the side of the grid of patches among them."""
+    """Tokens for one image, their width, and the side of the grid of patches among them."""
     try:
         with shards.unsharded(), torch.device("meta"), torch.no_grad():
             encoder = build_encoder(deepcopy(config), torch.float32).eval()
@@ -104,13 +104,13 @@ def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, i
     except UsageError:
         raise
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-        raise UsageError(f"The encoder cannot take pictures of {image_size} pixels: {first_line(error)}") from error
+        raise UsageError(f"The encoder cannot take images of {image_size} pixels: {first_line(error)}") from error
     grid, patch = math.isqrt(tokens), getattr(config, "patch_size", None)
     return tokens, width, min(grid, image_size // patch) if isinstance(patch, int) else grid
 
 
 def check_any_shape(config: PreTrainedConfig, patch: int, other_tokens: int, name: str) -> None:
-    """Refuse an encoder that does not give a token for each patch of a wide and of a tall picture."""
+    """Refuse an encoder that does not give a token for each patch of a wide and of a tall image."""
     try:
         with shards.unsharded(), torch.device("meta"), torch.no_grad():
             encoder = build_encoder(deepcopy(config), torch.float32).eval()

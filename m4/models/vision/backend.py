@@ -14,7 +14,7 @@ from m4.schema import Settings
 
 
 class ImageSettings(Settings):
-    """How an encoder wants its pictures."""
+    """How an encoder wants its images."""
 
     size: PositiveInt
     # squash: stretch to the square. shortest: scale the short edge and crop the centre. longest: scale the long edge
@@ -31,7 +31,7 @@ class ImageSettings(Settings):
     samples_as_smolvlm: bool = False
     longest_edge: PositiveInt | None = None
     split: bool = True
-    # The picture is scaled to size / crop_fraction before the centre is cropped.
+    # The image is scaled to size / crop_fraction before the centre is cropped.
     crop_fraction: PositiveFloat = 1.0
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
     # transformers resizes tensors; timm and open_clip resize with Pillow, and round a crop's corner another way.
@@ -70,14 +70,14 @@ class Backend(Protocol):
         """The encoder with its pretrained weights, in fp32."""
 
     def encode(self, encoder: nn.Module, pixels: Tensor) -> Tensor:
-        """(pictures, 3, size, size) to (pictures, tokens, width), by calling the module: ZeRO-3 hooks the call."""
+        """(images, 3, size, size) to (images, tokens, width), by calling the module: ZeRO-3 hooks the call."""
 
     def free_the_shape(self, encoder: nn.Module) -> None:
         """Let it take any rows and columns of patches, if the library does not do that by itself."""
 
 
 def as_tokens(features: Tensor, *, channels_last: bool = False) -> Tensor:
-    """Flatten a feature map to (pictures, tokens, width); tokens pass through."""
+    """Flatten a feature map to (images, tokens, width); tokens pass through."""
     if features.ndim == 3:
         return features
     return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)

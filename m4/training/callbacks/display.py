@@ -36,7 +36,7 @@ class Display(Callback):
             self._last_line = time.monotonic()
             say(f"step {step}/{steps}  {text}")
         if "val_loss" in metrics:
-            gap = f", {metrics['val_blind_gap']:+.4f} with the wrong pictures" if "val_blind_gap" in metrics else ""
+            gap = f", {metrics['val_blind_gap']:+.4f} with the wrong images" if "val_blind_gap" in metrics else ""
             scores = "".join(f", {name[4:]} {metrics[name]:.4f}" for name in run.settings.train.task_metrics)
             say(f"step {step}/{steps}  validation loss {_number(metrics['val_loss'])}{gap}{scores}")
 

@@ -38,7 +38,7 @@ class Window:
             self._sums -= self._steps.popleft()
 
     def judged(self) -> tuple[float, float]:
-        """How many records, and how many of them bad. Packing reads ahead, but decodes pictures only as it goes."""
+        """How many records, and how many of them bad. Packing reads ahead, but decodes images only as it goes."""
         read, skipped, undecodable, documents = self._sums.tolist()
         unreadable, decoded = skipped - undecodable, documents + undecodable
         counted = min(1, decoded / (read - unreadable)) if read > unreadable else 1

@@ -1,4 +1,4 @@
-"""The loss on held-out documents, with their own pictures and with others', and a few sample answers."""
+"""The loss on held-out documents, with their own images and with others', and a few sample answers."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from m4.data.sampling.spread import spread_records
 from m4.data.source import source_names
 from m4.devices import send
 from m4.errors import Outage, UsageError, first_line
-from m4.evaluation.blind import swap_pictures
+from m4.evaluation.blind import swap_images
 from m4.evaluation.samples import Sample, with_examples
 from m4.parallel import ranks
 from m4.processing.images import thumbnail
@@ -31,7 +31,7 @@ from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-# A loss that rises by less than this share without the right pictures does not depend on them.
+# A loss that rises by less than this share without the right images does not depend on them.
 LEAST_BLIND_GAP = 0.002
 SAMPLE_TOKENS = 24
 
@@ -75,7 +75,7 @@ class Validator(Collective):
             metrics["val_blind_gap"] = gap = blind - report["loss"]
             if gap < LEAST_BLIND_GAP * report["loss"]:
                 logger.warning(
-                    "The model is not using its pictures: with the wrong ones, the loss changes by %+.4f.", gap
+                    "The model is not using its images: with the wrong ones, the loss changes by %+.4f.", gap
                 )
         return metrics, unreadable + tally.skips
 
@@ -83,19 +83,19 @@ class Validator(Collective):
         """Every rank makes the same ones, since under ZeRO-3 they must all run."""
         shown, predictor = [], self.run.family.predictor(self.run.device)
         limits = self.data.max_pixels, self.data.max_video_seconds
-        short = (sample for _, _, sample in self._held_out[0] if len(sample.question.pictures) == 1)
+        short = (sample for _, _, sample in self._held_out[0] if len(sample.question.images) == 1)
         for sample in islice(
             (s for s in short if len(s.question.text) < 500), self.run.settings.train.validation_samples
         ):
             try:
-                picture = ranks.together(lambda: thumbnail(sample.question.pictures[0].stills(*limits)[0]))  # noqa: B023
+                image = ranks.together(lambda: thumbnail(sample.question.images[0].stills(*limits)[0]))  # noqa: B023
                 with self.run.engine.autocast():
                     (answer,) = predictor.generate([with_examples([], sample, None)], SAMPLE_TOKENS)
             except UsageError:
                 # The validation loss has named it.
                 continue
             shown.append(
-                {"picture": picture, "prompt": sample.question.text, "truth": sample.answers[0][:200], "answer": answer}
+                {"picture": image, "prompt": sample.question.text, "truth": sample.answers[0][:200], "answer": answer}
             )
         return shown
 
@@ -105,7 +105,7 @@ class Validator(Collective):
         kept = {
             n: each.document for n, (source, _, each) in enumerate(held_out) if (source, each.origin) not in skipped
         }
-        if (swapped := swap_pictures(list(kept.values()))) is None:
+        if (swapped := swap_images(list(kept.values()))) is None:
             return None
         return list(map(dict(zip(kept, swapped, strict=True)).get, range(len(held_out))))
 

@@ -1,4 +1,4 @@
-"""What a run reads: its sources, for how long, and with which changes to their pictures."""
+"""What a run reads: its sources, for how long, and with which changes to their images."""
 
 import logging
 from itertools import islice
@@ -30,10 +30,10 @@ def open_feed(run: RunSettings, datasets: list[Dataset], progress: Progress | No
 
 
 def prompt_form(run: RunSettings, feed: Feed) -> str:
-    """`chat` if most documents with pictures are chats, and else `plain`. Each source's first records stand for it."""
+    """`chat` if most documents with images are chats, and else `plain`. Each source's first records stand for it."""
     chats = 0.0
     for index, (source, dataset) in enumerate(zip(run.data.train, feed.datasets, strict=True)):
         first = (record for _, record in islice(dataset.records(), RECORDS_LOOKED_AT))
-        votes = [1 if record.is_chat else -1 for record in first if isinstance(record, Document) and record.pictures]
+        votes = [1 if record.is_chat else -1 for record in first if isinstance(record, Document) and record.images]
         chats += (feed.epochs.totals[index] if feed.epochs else source.weight) * sum(votes) / max(1, len(votes))
     return "chat" if chats > 0 else "plain"

@@ -84,8 +84,8 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
 
     def decode(document: Document) -> None:
         document.check(run.data.max_pictures, run.data.max_characters)
-        for picture in document.pictures:
-            picture.stills(run.data.max_pixels, run.data.max_video_seconds)
+        for image in document.images:
+            image.stills(run.data.max_pixels, run.data.max_video_seconds)
 
     if not start.is_over:
         ranks.on_main(lambda: warn_of_overlap(run.data, datasets, validation))
@@ -102,7 +102,7 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
     encoder: DocumentEncoder = family.collator(run.data.train).encoder
 
     def encode(document: Document) -> None:
-        if (piece := encoder.pieces(document)[0]).pictures:
+        if (piece := encoder.pieces(document)[0]).images:
             encoder.decoded(piece)
 
     if start.checkpoint is None and not encoder.takes_videos:

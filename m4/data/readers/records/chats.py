@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from m4.data.document import BadRecord, Document, Part, Picture, Text, Turn
-from m4.data.readers.records.fields import looks_like_picture
+from m4.data.readers.records.fields import looks_like_image
 from m4.data.readers.records.media import span_of
 from m4.data.readers.records.record import Fields, is_empty, objects, string, unquoted
 from m4.data.readers.tables.nulls import as_declared, without_padding
@@ -32,14 +32,14 @@ _READ = {
     *_REASONING,
     *_WEIGHTS,
 }
-_PICTURE_TYPES, _TEXT_TYPES = ("image", "image_url", "input_image"), ("text", "input_text", "output_text")
+_IMAGE_TYPES, _TEXT_TYPES = ("image", "image_url", "input_image"), ("text", "input_text", "output_text")
 _VIDEO_KEYS = ("video", "path", "url", "video_url")
 _TAG = re.compile(r"(<image>|<video>|<img>[^<>]*</img>)")
 
 
 @dataclass(frozen=True)
 class _Slot:
-    """Where a picture goes, and the picture if the message names it."""
+    """Where an image goes, and the image if the message names it."""
 
     own: Any = None
     is_video: bool = False
@@ -67,7 +67,7 @@ def ends_with_an_answer(chat: Any) -> bool:
 
 
 def chat(turns: list[Record], fields: Fields, *, first_learned: int = 0, always_tags: bool = False) -> Document:
-    """Placeholders take the record's pictures in order. Without any, the pictures open the user's first turn."""
+    """Placeholders take the record's images in order. Without any, the images open the user's first turn."""
     messages: list[_Message] = []
     for number, turn in enumerate(turns):
         message = _message(turn, fields, number >= first_learned)
@@ -79,9 +79,9 @@ def chat(turns: list[Record], fields: Fields, *, first_learned: int = 0, always_
         else:
             messages.append(message)
     _add_system(messages, fields)
-    values, videos = fields.picture_values(), fields.video_values()
+    values, videos = fields.image_values(), fields.video_values()
     if not any(isinstance(entry, _Slot) for message in messages for entry in message.entries):
-        # LLaVA-Video marks a video as it would a picture.
+        # LLaVA-Video marks a video as it would an image.
         tags = (
             {"<image>": _Slot(is_video=bool(videos) and not values)}
             if always_tags or values or videos or fields.get("images") == []
@@ -91,7 +91,7 @@ def chat(turns: list[Record], fields: Fields, *, first_learned: int = 0, always_
         for message in (message for message in messages if message.role != "assistant"):
             message.entries = [new for text in message.entries for new in _split(str(text), tags)]
     found = {
-        kind: iter(_pictures(messages, own, fields, is_video=kind)) for kind, own in ((True, videos), (False, values))
+        kind: iter(_images(messages, own, fields, is_video=kind)) for kind, own in ((True, videos), (False, values))
     }
     parts, tools = list[Part](), _tools(fields)
     if tools and fields.data_version >= 3:
@@ -138,7 +138,7 @@ def _message(turn: Record, fields: Fields, may_be_learned: bool) -> _Message:
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
     for entry in objects(content) if isinstance(content, list) else [{"type": "text", "text": content}]:
-        if entry.get("type") in _PICTURE_TYPES:
+        if entry.get("type") in _IMAGE_TYPES:
             message.entries.append(
                 _Slot(next(filter(None, map(entry.get, ("image", "path", "url", "image_url"))), None))
             )
@@ -194,14 +194,14 @@ def _split(text: str, tags: dict[str, _Slot]) -> list[str | _Slot]:
     def entry(piece: str) -> str | _Slot:
         if piece in tags:
             return tags[piece]
-        return _Slot(piece[5:-6]) if _TAG.fullmatch(piece) and looks_like_picture(piece[5:-6]) else piece
+        return _Slot(piece[5:-6]) if _TAG.fullmatch(piece) and looks_like_image(piece[5:-6]) else piece
 
     entries = [entry(piece) for piece in _TAG.split(text) if piece]
     return entries if any(isinstance(each, _Slot) for each in entries) else [text]
 
 
-def _pictures(messages: list[_Message], values: list[Any], fields: Fields, *, is_video: bool) -> list[Picture]:
-    """One for each slot of this kind. Slots are added if the record's pictures have none."""
+def _images(messages: list[_Message], values: list[Any], fields: Fields, *, is_video: bool) -> list[Picture]:
+    """One for each slot of this kind. Slots are added if the record's images have none."""
 
     def slots() -> list[_Slot]:
         entries = (entry for message in messages for entry in message.entries)
@@ -219,14 +219,14 @@ def _pictures(messages: list[_Message], values: list[Any], fields: Fields, *, is
         values = [value for value in values if _name(value) not in named]
         first.entries[:0] = [_Slot(is_video=is_video)] * len(values)
     elif empty != len(values):
-        tag, things = ("video", "videos") if is_video else ("image", "pictures")
+        tag, things = ("video", "videos") if is_video else ("image", "images")
         raise BadRecord(f"It has {empty} {tag} placeholders for {len(values)} {things}.")
     remaining = iter(values)
     return [find(slot, slot.own or next(remaining)) for slot in slots()]
 
 
 def _may_be(slot: _Slot, value: Any) -> bool:
-    """Whether a message's picture is this one of the record's list, named again."""
+    """Whether a message's image is this one of the record's list, named again."""
     if slot.own is None or slot.own == value:
         return True
     own, listed = _name(slot.own), _name(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from m4.data.readers.tables.table import PICTURE_SUFFIXES, Options, Record
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Options, Record
 from m4.errors import UsageError, suggestion
 from m4.processing.video import VIDEO_SUFFIXES
 
@@ -58,11 +58,11 @@ def field_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def looks_like_picture(value: Any) -> bool:
+def looks_like_image(value: Any) -> bool:
     if isinstance(value, list):
-        return any(map(looks_like_picture, value))
+        return any(map(looks_like_image, value))
     if isinstance(value, str):
-        return value.strip().lower().partition("?")[0].endswith(PICTURE_SUFFIXES + VIDEO_SUFFIXES) or value.startswith(
+        return value.strip().lower().partition("?")[0].endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES) or value.startswith(
             "data:image/"
         )
     return (
@@ -107,9 +107,9 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     # A sentence or a page's address may end in .png too, so a field is judged by most of its values.
     votes: Counter[str] = Counter()
     for name, value in (item for record in records for item in record.items() if item[1]):
-        votes[field_name(name)] += 1 if looks_like_picture(value) else -1
+        votes[field_name(name)] += 1 if looks_like_image(value) else -1
     pictorial = {name for name, lead in votes.items() if lead > 0 and name != columns.get("text")}
-    # Beside a picture, `video` may only say where that is from. `frames` may be a count.
+    # Beside an image, `video` may only say where that is from. `frames` may be a count.
     is_sure = columns.get("video", "").startswith("video") and not pictorial - {columns.get("video")}
     if options.data_version == 1 or not (is_sure or columns.get("video") in pictorial):
         columns.pop("video", None)
@@ -117,13 +117,13 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     # img2dataset keeps the address beside what it fetched from there.
     addresses = {field_name(name) for record in records for name, value in record.items() if _is_url(value)}
     pictorial = pictorial - addresses or pictorial
-    # A name may mislead: plain text has a `url` too, and pictures may be under any name.
+    # A name may mislead: plain text has a `url` too, and images may be under any name.
     if columns.get("image") not in pictorial:
         if len(pictorial) == 1:
             columns["image"] = columns["images"] = pictorial.pop()
         elif pictorial and not {"image", "images"} & options.source.columns.keys():
             raise UsageError(
-                f"Several fields hold pictures: {sorted(pictorial)}. Choose one with columns: {{image: NAME}}."
+                f"Several fields hold images: {sorted(pictorial)}. Choose one with columns: {{image: NAME}}."
             )
         elif columns.get("image") in _ANY_FILE and columns.get("text") in ("text", "content"):
             del columns["image"]

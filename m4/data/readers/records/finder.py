@@ -1,4 +1,4 @@
-"""Finding a record's pictures and videos where they lie."""
+"""Finding a record's images and videos where they lie."""
 
 import base64
 import binascii
@@ -13,16 +13,16 @@ from typing import Any
 from PIL import Image
 
 from m4.data.document import BadRecord, Picture, Video, named
-from m4.data.readers.records.fields import field_name, looks_like_picture
-from m4.data.readers.tables.table import PICTURE_SUFFIXES, Options, Record, Table
+from m4.data.readers.records.fields import field_name, looks_like_image
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Options, Record, Table
 from m4.data.storage import remote
 from m4.data.storage.places import Place
 from m4.processing.video import VIDEO_SUFFIXES
 from m4.urls import Url, private_form, split_query
 
 
-class PictureFinder:
-    """Turns whatever stands for a picture in one table's records into a `Picture`."""
+class ImageFinder:
+    """Turns whatever stands for an image in one table's records into a `Picture`."""
 
     def __init__(self, table: Table, columns: dict[str, str], options: Options) -> None:
         self.table, self.columns, self.options = table, columns, options
@@ -42,7 +42,7 @@ class PictureFinder:
         if isinstance(value, str) and "://" not in value and "\0" not in value and not self.root.is_remote:
             folder = self.root / value.strip().replace("\\", "/")
             if value.strip() and os.path.isdir(folder.url):  # noqa: PTH112 (it takes names that are too long)
-                names = (name for name in folder.walk() if name.lower().endswith(PICTURE_SUFFIXES))
+                names = (name for name in folder.walk() if name.lower().endswith(IMAGE_SUFFIXES))
                 return Video([Path(folder.url, name) for name in sorted(names, key=_numbers_by_value)])
         if isinstance(value, list):
             frames = [self._found(frame) for frame in value]
@@ -55,18 +55,16 @@ class PictureFinder:
         if isinstance(value, bytes | Path | Image.Image) or callable(value):
             return Picture(value)
         if not isinstance(value, str) or "\0" in value:
-            raise BadRecord(f"{value!r:.60} is neither a picture nor the path of one.")
+            raise BadRecord(f"{value!r:.60} is neither an image nor the path of one.")
         name = value.strip()
         if name.startswith("data:"):
             try:
                 return Picture(base64.b64decode(name.partition(",")[2]))
             except (binascii.Error, ValueError):
-                raise BadRecord("Its picture is not valid base64.") from None
+                raise BadRecord("Its image is not valid base64.") from None
         if "://" in name:
             if not (self.options.source.fetch_urls and name.startswith(("http://", "https://"))):
-                raise BadRecord(
-                    f"Its picture is the URL {Url(name):.100}. Download the pictures, or set fetch_urls: true."
-                )
+                raise BadRecord(f"Its image is the URL {Url(name):.100}. Download the images, or set fetch_urls: true.")
             return Picture(named(name, partial(self._fetch, Url(name))))
         place = self.root / name.replace("\\", "/")
         if place.is_remote:
@@ -78,7 +76,7 @@ class PictureFinder:
 
     @cached_property
     def root(self) -> Place:
-        """Beside the table, or where COCO and LLaVA usually keep their pictures."""
+        """Beside the table, or where COCO and LLaVA usually keep their images."""
         if root := self.options.source.image_root:
             return Place(os.path.expanduser(private_form(root)))  # noqa: PTH111 (it may be a URL)
         here, stem = self.table.place.parent, self.table.place.name.partition(".")[0]
@@ -97,7 +95,7 @@ class PictureFinder:
         for name, value in ((field_name(key), value) for key, value in record.items()):
             is_direct = name in map(self.columns.get, ("image", "images", "video"))
             for text in _strings_in(value) if is_direct or name in nested else ():
-                if "://" not in text and len(text) < 1000 and (is_direct or looks_like_picture(text)):
+                if "://" not in text and len(text) < 1000 and (is_direct or looks_like_image(text)):
                     yield text.strip().replace("\\", "/")
 
     def _fetch(self, url: Url) -> bytes:

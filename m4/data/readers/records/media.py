@@ -14,7 +14,7 @@ _TIME = re.compile(r"(?:[0-9]{1,3}:){0,2}[0-9]{1,9}(?:\.[0-9]*)?(?:e-[0-9]+)?")
 
 
 def as_meant(document: Document, fields: Fields) -> Document:
-    images = document.pictures
+    images = document.images
     if count := sum(isinstance(image, Video) for image in images):
         starts, ends = (_for_each(fields, role, count) for role in ("video_start", "video_end"))
         spans = map(span_of, starts, ends)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from m4.data.document import BadRecord, Document, Text
-from m4.data.readers.records.finder import PictureFinder
+from m4.data.readers.records.finder import ImageFinder
 from m4.data.readers.records.grounding import refuse_grounding
 from m4.data.readers.records.media import as_meant
 from m4.data.readers.records.prompts import with_a_stand_in
@@ -18,7 +18,7 @@ from m4.errors import UsageError
 Step = Callable[[Document, Fields], Document]
 
 
-def reading(schema: str, first: list[Record], finder: PictureFinder) -> Callable[[Fields], Document]:
+def reading(schema: str, first: list[Record], finder: ImageFinder) -> Callable[[Fields], Document]:
     """`first` are some of the source's records, and `finder` is that of their table."""
     options = finder.options
     shares = options.source.share_pictures and not options.prompts

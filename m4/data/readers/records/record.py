@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from m4.data.document import BadRecord, Picture
-from m4.data.readers.records.finder import PictureFinder
-from m4.data.readers.tables.table import PICTURE_SUFFIXES, Record
+from m4.data.readers.records.finder import ImageFinder
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Record
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Fields:
     # Its keys are as `field_name` gives them.
     record: Record
     columns: dict[str, str]
-    finder: PictureFinder
+    finder: ImageFinder
     # The fields that were asked for, and those of a chat's messages that nothing asks for.
     used: set[str] = field(default_factory=set)
     passed_over: Record = field(default_factory=dict)
@@ -52,26 +52,26 @@ class Fields:
             raise BadRecord(f"Its {self.columns[role]} is empty.")
         return strings
 
-    def picture_values(self) -> list[Any]:
+    def image_values(self) -> list[Any]:
         value = self.get("images") or self.get("image")
         return [entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry)]
 
     def video_values(self) -> list[Any]:
-        """A list of pictures is one video's frames."""
+        """A list of images is one video's frames."""
         value = self.get("video")
         listed = [entry for entry in (value if isinstance(value, list) else [value]) if not is_empty(entry)]
         return [listed] if listed and _is_a_frame(listed[0]) and isinstance(value, list) else listed
 
-    def pictures(self) -> list[Picture]:
+    def images(self) -> list[Picture]:
         """With the videos after them."""
-        return [*self.finder.all_in(self.picture_values()), *map(self.finder.video, self.video_values())]
+        return [*self.finder.all_in(self.image_values()), *map(self.finder.video, self.video_values())]
 
 
 def _is_a_frame(value: Any) -> bool:
     value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
     if isinstance(value, bytes):
         return value.startswith((b"\xff\xd8", b"\x89PNG")) or value[8:12] == b"WEBP"
-    return isinstance(value, Image.Image) or str(value).lower().removesuffix(".gif").endswith(PICTURE_SUFFIXES)
+    return isinstance(value, Image.Image) or str(value).lower().removesuffix(".gif").endswith(IMAGE_SUFFIXES)
 
 
 def is_empty(value: Any) -> bool:

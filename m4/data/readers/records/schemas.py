@@ -14,10 +14,10 @@ from m4.errors import UsageError
 
 def pair(fields: Fields) -> Document:
     captions = fields.strings("text")
-    pictures = [*fields.finder.all_in(fields.get("image")), *map(fields.finder.video, fields.video_values())]
-    if not pictures:
+    images = [*fields.finder.all_in(fields.get("image")), *map(fields.finder.video, fields.video_values())]
+    if not images:
         raise BadRecord(f"It has no {fields.columns.get('image') or fields.columns.get('video', 'image')}.")
-    return Document((*pictures, Text(captions[0])), answers=captions)
+    return Document((*images, Text(captions[0])), answers=captions)
 
 
 def plain_text(fields: Fields) -> Document:
@@ -36,7 +36,7 @@ def interleaved(fields: Fields) -> Document:
         if image:
             parts.append(fields.finder.one(image))
         elif text:
-            # Texts that lost the picture between them would otherwise run into one word.
+            # Texts that lost the image between them would otherwise run into one word.
             parts.append(Text(("\n" if parts and isinstance(parts[-1], Text) else "") + string(text)))
     return Document(tuple(parts))
 
@@ -99,18 +99,18 @@ def alpaca(fields: Fields) -> Document:
 def prompt_completion(fields: Fields) -> Document:
     prompt, completion = fields.need("prompt"), fields.need("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
-        pictures, texts = (
-            fields.pictures(),
+        images, texts = (
+            fields.images(),
             [
                 Text(text, learned=False)
                 for text in re.split("<image>|<video>" if fields.video_values() else "<image>", string(prompt))
             ],
         )
-        if len(texts) == 1 or not pictures:
-            return Document((*pictures, Text(prompt, learned=False), Text(string(completion))))
-        if len(texts) - 1 != len(pictures):
-            raise BadRecord(f"It has {len(texts) - 1} image placeholders for {len(pictures)} pictures.")
-        placed = [part for pair in zip(pictures, texts[1:], strict=True) for part in pair]
+        if len(texts) == 1 or not images:
+            return Document((*images, Text(prompt, learned=False), Text(string(completion))))
+        if len(texts) - 1 != len(images):
+            raise BadRecord(f"It has {len(texts) - 1} image placeholders for {len(images)} images.")
+        placed = [part for pair in zip(images, texts[1:], strict=True) for part in pair]
         return Document(
             tuple(part for part in (texts[0], *placed, Text(string(completion))) if part != Text("", False))
         )
@@ -126,11 +126,11 @@ def prompt_completion(fields: Fields) -> Document:
 
 
 def mmc4(fields: Fields) -> Document:
-    """A picture goes before the sentence that it was matched with."""
+    """An image goes before the sentence that it was matched with."""
     sentences, before = fields.listed("text_list"), dict[Any, list[Part]]()
     for info in objects(fields.get("image_info") or []):
         if (index := info.get("matched_text_index")) not in range(len(sentences)):
-            raise BadRecord(f"A picture is matched with sentence {index!r:.60} of {len(sentences)}.")
+            raise BadRecord(f"An image is matched with sentence {index!r:.60} of {len(sentences)}.")
         embedded = info.get("image_base64") and f"data:,{info['image_base64']}"
         before.setdefault(index, []).append(fields.finder.one(embedded or info.get("image_name")))
     parts: list[Part] = []

@@ -21,12 +21,12 @@ def as_samples(schema: str, documents: list[Document]) -> Document:
 
 
 def _exchanges(chat: Document) -> list[Document]:
-    """Each has the system prompt and the pictures. A chat with a picture after its first question stays whole."""
+    """Each has the system prompt and the images. A chat with an image after its first question stays whole."""
     parts = chat.parts
     starts = [index for index, part in enumerate(parts) if isinstance(part, Turn) and part.role == "user"]
-    if len(starts) < 2 or Document(parts[: starts[0]]).pictures or Document(parts[starts[1] :]).pictures:
+    if len(starts) < 2 or Document(parts[: starts[0]]).images or Document(parts[starts[1] :]).images:
         return []
-    opening = *parts[: starts[0] + 1], *chat.pictures
+    opening = *parts[: starts[0] + 1], *chat.images
     said = (
         [part for part in parts[start + 1 : end] if not isinstance(part, Picture)]
         for start, end in pairwise([*starts, len(parts)])

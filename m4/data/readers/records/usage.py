@@ -5,7 +5,7 @@ from typing import Any
 
 from m4.data.document import BadRecord
 from m4.data.readers.records.chats import ends_with_an_answer
-from m4.data.readers.records.fields import field_name, looks_like_picture, nested_questions
+from m4.data.readers.records.fields import field_name, looks_like_image, nested_questions
 from m4.data.readers.records.record import Fields, is_empty, unquoted
 from m4.data.readers.tables.table import Options, Record
 from m4.data.storage.places import Place
@@ -91,8 +91,8 @@ class FieldUsage:
             return "chosen" not in self.used
         if name in _TIMES:
             return "." in name or "video" in fields.columns
-        holds_picture = not isinstance(value, str) and looks_like_picture(value)
-        return holds_picture or name.rpartition(".")[2] in _MATTER or name in _MEDIA
+        holds_image = not isinstance(value, str) and looks_like_image(value)
+        return holds_image or name.rpartition(".")[2] in _MATTER or name in _MEDIA
 
     def _is_preference(self, record: Record, columns: dict[str, str]) -> bool:
         """A chat that ends with an answer can be learned, whatever was rejected beside it."""

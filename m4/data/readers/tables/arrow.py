@@ -129,7 +129,7 @@ def _with_class_names(record: Record, classes: dict[str, list[str]]) -> Record:
 
 
 class DatasetsTable(Table):
-    """A data set in memory, a `save_to_disk` folder or a hub id. Pictures stay bytes."""
+    """A data set in memory, a `save_to_disk` folder or a hub id. Images stay bytes."""
 
     def __init__(self, place: Place, options: Options, loaded: Any = None) -> None:
         import datasets

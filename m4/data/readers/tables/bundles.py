@@ -1,4 +1,4 @@
-"""Records made of several files with one name: pictures beside `.txt` files, in a folder or in a tar."""
+"""Records made of several files with one name: images beside `.txt` files, in a folder or in a tar."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from m4.data.document import BadRecord, named
 from m4.data.readers.records.fields import field_name
 from m4.data.readers.tables.lines import parse_object
-from m4.data.readers.tables.table import PICTURE_SUFFIXES, Options, Record, Table, UnreadableFile, decode, unpacked
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Options, Record, Table, UnreadableFile, decode, unpacked
 from m4.data.storage.content import Content, Entries
 from m4.data.storage.places import Place, is_litter
 from m4.processing.video import VIDEO_SUFFIXES
@@ -21,17 +21,17 @@ Member = Path | Callable[[], bytes]
 _M4_MEMBER = re.compile(r"(?P<key>.+)\.(?P<position>\d+)\.(image\.\w+|text\.txt)$")
 
 
-def is_picture(name: str) -> bool:
+def is_image(name: str) -> bool:
     """Or a video."""
-    return name.lower().endswith(PICTURE_SUFFIXES + VIDEO_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
 
 
 def _is_still(name: str) -> bool:
-    return name.lower().endswith(PICTURE_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def group_files(names: Iterable[str]) -> list[list[str]]:
-    """WebDataset's key ends at a name's first dot. Where that would join pictures, it ends at the last."""
+    """WebDataset's key ends at a name's first dot. Where that would join images, it ends at the last."""
     by_first_dot = defaultdict(list)
     for name in names:
         folder, _, base = name.rpartition("/")
@@ -92,7 +92,7 @@ class BundleTable(Table):
 class FolderTable(BundleTable):
     def __init__(self, folder: Place, names: list[str], options: Options) -> None:
         self.folder, self.place, self.options = folder, folder / "files", options
-        is_media = _is_still if options.data_version == 1 else is_picture
+        is_media = _is_still if options.data_version == 1 else is_image
         self.groups = [
             group for group in group_files(names) if any(is_media(name) or _is_caption(name) for name in group)
         ]

@@ -8,7 +8,7 @@ from typing import IO, Any
 from m4.data.document import BadRecord
 from m4.data.readers.records.fields import KNOWN, field_name
 from m4.data.readers.tables.lines import LineTable, read_lines
-from m4.data.readers.tables.table import PICTURE_SUFFIXES, Record, UnreadableFile
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Record, UnreadableFile
 
 DELIMITERS = ",\t;|"
 LINES_BEFORE_HEADER = 20
@@ -43,7 +43,7 @@ class DelimitedTable(LineTable):
             number = 0
         self.header = [cell.strip() for cell in self._cells(texts[number])]
         named = [field_name(name) for name in self.header if name]
-        if any(name.endswith(PICTURE_SUFFIXES) for name in named):
+        if any(name.endswith(IMAGE_SUFFIXES) for name in named):
             raise UnreadableFile(f"{self.place} has no header. Add a first line such as file_name{self.delimiter}text.")
         if repeated := [name for name in named if named.count(name) > 1]:
             raise UnreadableFile(f"{self.place} has two columns called {repeated[0]!r}. Rename one.")

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 
 from m4.data.readers.tables.arrow import ParquetTable
-from m4.data.readers.tables.bundles import TarTable, is_picture
+from m4.data.readers.tables.bundles import TarTable, is_image
 from m4.data.readers.tables.delimited import DelimitedTable, find_header
 from m4.data.readers.tables.json_file import JsonTable
 from m4.data.readers.tables.lines import JsonLinesTable, TextTable
@@ -60,7 +60,7 @@ def kind_of(place: Place, options: Options) -> str:
         return by_suffix or "txt"
     # In a file that is named and begins as text, a NUL spoils only its own record.
     is_binary = "\0" in (text.partition("\n")[0] if by_suffix else text)
-    if is_binary or is_picture(place.name) or head.startswith(b"PK\x03\x04"):
+    if is_binary or is_image(place.name) or head.startswith(b"PK\x03\x04"):
         raise UsageError(f"{place} is not a table, a tar or text. Name the folder, or the file that lists the data.")
     lines = text.splitlines()[:20]
     if re.match(r'\{\s*"|\[\s*\{', text):
@@ -72,21 +72,21 @@ def kind_of(place: Place, options: Options) -> str:
 
 
 def has_sidecars(names: list[str]) -> bool:
-    """Whether pictures have their captions in files beside them."""
-    stems = {name.rpartition(".")[0] for name in names if is_picture(name)}
+    """Whether images have their captions in files beside them."""
+    stems = {name.rpartition(".")[0] for name in names if is_image(name)}
     captions = (name for name in names if name.lower().endswith((".txt", ".json")))
     return any(name.rpartition(".")[0] in stems or ".text." in name for name in captions)
 
 
 def tables_among(folder: Place, names: list[str], options: Options) -> list[Place]:
     """The files of the one kind that a folder's data is in; none if it is in sidecars."""
-    candidates = [folder / name for name in names if not is_picture(name)]
+    candidates = [folder / name for name in names if not is_image(name)]
     metadata = [place for place in candidates if place.name.lower() in METADATA]
     if not metadata and has_sidecars(names):
         return []
     for kind in dict.fromkeys(SUFFIXES.values()):
         if found := [place for place in metadata or candidates if SUFFIXES.get(place.suffix) == kind]:
-            if kind == "txt" and any(map(is_picture, names)):
+            if kind == "txt" and any(map(is_image, names)):
                 found = [place for place in found if "caption" in place.name.lower()]
             if kind == "json" and options.data_version > 1:
                 found = [place for place in found if not _COMPANION.search(place.name)] or found
@@ -95,9 +95,9 @@ def tables_among(folder: Place, names: list[str], options: Options) -> list[Plac
                 found = [place for place in found if options.content_of(place).read(0, 10) not in (b"", b'{"origin":')]
             if found:
                 return found
-    if options.prompts and any(map(is_picture, names)):
+    if options.prompts and any(map(is_image, names)):
         return []
     raise UsageError(
         f"{folder} holds no data that can be read: no metadata.csv or .jsonl, captions in .txt files beside the "
-        "pictures, tars, Parquet, CSV, JSON or text."
+        "images, tars, Parquet, CSV, JSON or text."
     )

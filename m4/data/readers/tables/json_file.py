@@ -52,7 +52,7 @@ class JsonTable(Table):
         try:
             records = self._records(parse(self.content), parse)
             yield from map(
-                _dumped, _by_picture(records) if self.layout and self.options.source.share_pictures else records
+                _dumped, _by_image(records) if self.layout and self.options.source.share_pictures else records
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise UnreadableFile(f"{self.place} looks like {self.layout} but is not: {error!r}.") from error
@@ -116,8 +116,8 @@ def _roles_in(entry: Any) -> set[str]:
     return names & KNOWN - {"description", "title", "url", "path"}
 
 
-def _by_picture(records: Iterable[Record]) -> Iterator[Record]:
-    """A record for each picture, with lists in its other fields. They wait as text, which takes less memory."""
+def _by_image(records: Iterable[Record]) -> Iterator[Record]:
+    """A record for each image, with lists in its other fields. They wait as text, which takes less memory."""
     groups = defaultdict(list)
     for record in records:
         groups[record.pop("image")].append(json.dumps(record))

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, constants
 
 from m4.data.readers.tables import detect, splits
 from m4.data.readers.tables.arrow import DatasetsTable
-from m4.data.readers.tables.bundles import FolderTable, is_picture
+from m4.data.readers.tables.bundles import FolderTable, is_image
 from m4.data.readers.tables.memory import RecordsTable, whole_hash_of
 from m4.data.readers.tables.table import Options, Table
 from m4.data.source import IN_MEMORY, InMemory
@@ -28,7 +28,7 @@ class Located:
     kind: str
     openers: list[Callable[[], Table]]
     fingerprint: Callable[[], str]
-    # Every file that is read, but for the pictures that tables name.
+    # Every file that is read, but for the images that tables name.
     files: list[Place] = field(default_factory=list)
     # Whether the files were chosen as one split's.
     is_split: bool = False
@@ -94,7 +94,7 @@ def _chosen_among(places: list[Place], options: Options) -> tuple[list[Place], b
     """Of what a pattern names. The part of their paths that they share says nothing."""
     root = os.path.commonprefix([str(place) for place in places]).rpartition("/")[0]  # noqa: RUF071
     shown = {str(place).removeprefix(root).lstrip("/"): place for place in places}
-    are_tables = not any(map(is_picture, shown))
+    are_tables = not any(map(is_image, shown))
     places = [shown[name] for name in splits.of_subset(Place(root), list(shown), options.source.subset)]
     # A query may name the split. No message has these names.
     urls = (Url(place.url).without_credentials() if place.is_remote else place.url for place in places)
@@ -117,7 +117,7 @@ def _in_folder(
     if declared := splits.declared_files(folder, names, options):
         return tables_among(declared), declared, True
     names = splits.of_subset(folder, names, options.source.subset)
-    tables = {(folder / name): name for name in names if not is_picture(name)}
+    tables = {(folder / name): name for name in names if not is_image(name)}
     if found := tables_among(names):
         chosen, is_split = splits.of_split(folder, [tables[place] for place in found], options, are_tables=True)
         return [folder / name for name in chosen], chosen, is_split

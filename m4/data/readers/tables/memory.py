@@ -24,7 +24,7 @@ HASHED_RECORDS, HASHED_LAZY_RECORDS, HASHED_BYTES = 20_000, 1024, 2**28
 
 class RecordsTable(Table):
     def __init__(self, name: str, records: Any) -> None:
-        # Pictures' paths start from the working directory.
+        # Images' paths start from the working directory.
         self.place, self.name = Place("records"), name
         self.records = records.to_dict("records") if hasattr(records, "iloc") else records
 

@@ -15,7 +15,7 @@ from m4.errors import UsageError
 _NAMES = "|".join(name for names in SPLITS.values() for name in names if name != "restval") + "|eval"
 # A word of a table's path, perhaps with a year or a number after it.
 _WORD = re.compile(rf"(?<![a-z0-9])({_NAMES})(?![a-z])", re.IGNORECASE)
-# A picture may well be called train_station.jpg, so of those only the folders count.
+# An image may well be called train_station.jpg, so of those only the folders count.
 _FOLDER = re.compile(
     rf"(?:^|/)(?:\w+[_-](?=\w+/))??({_NAMES})(?:\d*|[_-](?:data|set|images?))(?=/)|(?:^|/)({_NAMES})-\d", re.IGNORECASE
 )

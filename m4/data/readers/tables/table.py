@@ -23,7 +23,7 @@ from m4.errors import UsageError
 logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".ppm", ".jp2")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".ppm", ".jp2")
 
 
 SPLITS = {
@@ -77,7 +77,7 @@ class UnreadableFile(UsageError):
 
 
 class Table(ABC):
-    # Pictures' paths are relative to this file's folder.
+    # Images' paths are relative to this file's folder.
     place: Place
     # The file, if there is one.
     content: Content | None = None

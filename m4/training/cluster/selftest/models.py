@@ -69,8 +69,8 @@ def generation(fusion: str, site: Site) -> Figures:
     processor, model = reference.preview.encoder.processor, deepcopy(reference.model).to(site.device)
     model.weights_are_ready()
     texts, chance = ["<image>A", "One<image> and another<image>"], torch.Generator().manual_seed(0)
-    pictures = list(torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8, generator=chance))
-    batch = processor(text=texts, images=pictures, padding=True, return_tensors="pt")
+    images = list(torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8, generator=chance))
+    batch = processor(text=texts, images=images, padding=True, return_tensors="pt")
     options = {
         "max_new_tokens": NEW_TOKENS,
         "eos_token_id": None,

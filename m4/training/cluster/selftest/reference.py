@@ -28,7 +28,7 @@ class Reference:
             pixels = (
                 None
                 if segment.pixels is None
-                else self.preview.encoder.images.normalize(torch.from_numpy(segment.pixels))
+                else self.preview.encoder.image_processor.normalize(torch.from_numpy(segment.pixels))
             )
             logits = self.model(ids[None], pixel_values=pixels, use_cache=False).logits[0, :-1]
             loss = F.cross_entropy(logits[learned], ids[1:][learned], reduction="sum") / count

@@ -76,7 +76,7 @@ class Site:
             raise Skipped("This GPU has no bf16.")
 
     def run(self, name: str, fusion: str = "cross_attention", **train: Any) -> RunSettings:
-        """Three steps of two micro-batches on each rank, with tiny random models and generated pictures."""
+        """Three steps of two micro-batches on each rank, with tiny random models and generated images."""
         model = {
             "language_model_params": _LANGUAGE_MODEL,
             "vision_model_params": _ENCODER,

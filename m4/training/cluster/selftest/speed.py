@@ -66,7 +66,7 @@ SHORTEST, LONGEST = 96, 2048
 STEPS, WARM_UP = 5, 2
 LEARNING_RATE = 1e-5
 
-# Documents, each with one picture at its start.
+# Documents, each with one image at its start.
 MicroBatch = list[Tensor]
 
 
@@ -157,7 +157,7 @@ def _steps(model: VLOOMForCausalLM) -> Iterator[list[MicroBatch]]:
     return ([list(micro_batch()) for _ in range(MICRO_BATCHES)] for _ in range(STEPS))
 
 
-def _pictures(count: int) -> Tensor:
+def _images(count: int) -> Tensor:
     return torch.full((count, 3, 224, 224), 128, dtype=torch.uint8)
 
 
@@ -167,7 +167,7 @@ def _packed(model: VLOOMForCausalLM, documents: MicroBatch) -> dict[str, Any]:
     inputs = {"input_ids": ids, "position_ids": positions, "labels": labels}
     return inputs | {
         "layout": lay_out(model.fusion, ids, None, positions, labels),
-        "pixel_values": _pictures(len(documents)),
+        "pixel_values": _images(len(documents)),
         "tokens": ids.numel(),
     }
 
@@ -178,7 +178,7 @@ def _padded(step: list[MicroBatch], image_token_id: int, format: str) -> Iterato
         rows = MICRO_BATCH_TOKENS // len(left[0])
         ids, left = nn.utils.rnn.pad_sequence(left[:rows], batch_first=True), left[rows:]
         labels = F.pad(ids.masked_fill((ids == image_token_id) | (ids == 0), -100)[:, 1:], (0, 1), value=-100)
-        inputs = {"input_ids": ids, "attention_mask": (ids != 0).long(), "pixel_values": _pictures(len(ids))[:, None]}
+        inputs = {"input_ids": ids, "attention_mask": (ids != 0).long(), "pixel_values": _images(len(ids))[:, None]}
         if format == "idefics":
             inputs["image_attention_mask"] = ((ids == image_token_id).cumsum(1) > 0)[..., None]
         yield inputs | {"labels": labels, "tokens": int((ids != 0).sum())}
