@@ -17,7 +17,7 @@ from benchmarks.shared import Setting
 from m4 import VLOOMProcessor
 from m4.data.batching.collate import Collator
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.row_stream import Feed, Lane
+from m4.data.batching.slot import BatchSlot, Feed
 from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from m4.processing.images import load_image
@@ -60,10 +60,10 @@ def loading_ours(setting: Setting) -> dict:
     encoder = _encoder(setting, "jpegs", packing=False)
 
     def batches():
-        lane = Lane(Feed(open_sources(encoder.settings)[0], 0, 1), encoder, 0, None)
+        slot = BatchSlot(Feed(open_sources(encoder.settings)[0], 0, 1), encoder, 0, None)
         collate = Collator(encoder, encoder.settings, encoder.settings.train)
         while True:
-            batch = collate([lane.packer.next_row() for _ in range(BATCH)])
+            batch = collate([slot.packer.next_row() for _ in range(BATCH)])
             yield encoder.image_processor.normalize(batch.images.stacked())
 
     return _timed(batches())
@@ -83,25 +83,25 @@ def loading_peer(setting: Setting) -> dict:
 
 
 def resuming(setting: Setting, copies: int) -> dict:
-    """From opening the source to the first step's rows, at five points of a run with four lanes."""
+    """From opening the source to the first step's rows, at five points of a run with four slots."""
     folder = setting.scratch / f"runs/shards-{copies}"
     folder.mkdir(parents=True)
     for index in range(SHARDS * copies):
         shutil.copy(setting.scratch / f"jpegs/{index % SHARDS}.tar", folder / f"{index}.tar")
     encoder = _encoder(setting, str(folder), seq_len=256)
 
-    def lanes(cursors):
+    def slots(cursors):
         sources = open_sources(encoder.settings)[0]
         sources[0].fingerprint()
-        return [Lane(Feed(sources, 0, 4), encoder, index, cursor) for index, cursor in enumerate(cursors)]
+        return [BatchSlot(Feed(sources, 0, 4), encoder, index, cursor) for index, cursor in enumerate(cursors)]
 
-    running, seconds = lanes([None] * 4), []
+    running, seconds = slots([None] * 4), []
     for _ in range(5):
-        for lane in running * 2:
-            lane.packer.next_row()
-        cursors, started = json.loads(json.dumps([lane.cursor for lane in running])), time.perf_counter()
-        rows = [lane.packer.next_row() for lane in lanes(cursors)]
+        for slot in running * 2:
+            slot.packer.next_row()
+        cursors, started = json.loads(json.dumps([slot.cursor for slot in running])), time.perf_counter()
+        rows = [slot.packer.next_row() for slot in slots(cursors)]
         seconds.append(time.perf_counter() - started)
     tracemalloc.start()
-    rows = [lane.packer.next_row() for lane in lanes(cursors)]
+    rows = [slot.packer.next_row() for slot in slots(cursors)]
     return {"seconds": seconds, "peak_mib": tracemalloc.get_traced_memory()[1] / 2**20, "rows": len(rows)}

@@ -26,7 +26,7 @@ def peer(setting: Setting, batch_size: int) -> None:
     """On the documents of our steps. They are decoded and tokenised outside the timing."""
     run, model = _run(setting), _idefics(setting)
     preview, width = Preview(run), run.train.global_batch_size
-    rows, encoder = preview.rows(width * TURNS, lanes=width), preview.encoder
+    rows, encoder = preview.rows(width * TURNS, slots=width), preview.encoder
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0, fused=True)
     for step in range(TURNS):

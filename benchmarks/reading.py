@@ -20,9 +20,9 @@ import m4
 from benchmarks.shared import Setting
 from m4.data.batching.collate import Collator
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.loader import Lanes, Loader
+from m4.data.batching.loader import BatchSlots, Loader
 from m4.data.batching.packing import Segment
-from m4.data.batching.row_stream import Feed, Lane
+from m4.data.batching.slot import BatchSlot, Feed
 from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from tests.data.server import served
@@ -63,8 +63,8 @@ def _encoder(setting: Setting, source: Path, **settings: object) -> DocumentEnco
 
 def _trained_on(encoder: DocumentEncoder, batch: int, count: int) -> list[Segment]:
     feed = Feed(open_sources(encoder.settings)[0], 0, batch)
-    lanes = [Lane(feed, encoder, index, None) for index in range(batch)]
-    return [lanes[number % batch].next_row().segments[0] for number in range(count)]
+    slots = [BatchSlot(feed, encoder, index, None) for index in range(batch)]
+    return [slots[number % batch].next_row().segments[0] for number in range(count)]
 
 
 def evenness(setting: Setting, tenths: int, batch: int) -> dict:
@@ -132,7 +132,7 @@ def _loaded(setting: Setting, encoder: DocumentEncoder, batch: int, workers: int
     dataset.fingerprint()
     groups = [list(range(start, start + 8)) for start in range(0, batch, 8)]
     collate = Collator(encoder, encoder.settings, encoder.settings.train)
-    loader = Loader(Lanes(Feed([dataset], 0, batch), collate, dict.fromkeys(range(batch)), groups), workers)
+    loader = Loader(BatchSlots(Feed([dataset], 0, batch), collate, dict.fromkeys(range(batch)), groups), workers)
     next(loader)
     seconds = time.perf_counter() - started
     for _ in range(rows // batch):

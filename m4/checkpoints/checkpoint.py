@@ -43,7 +43,7 @@ class Progress:
     documents: int = 0
     skipped_records: int = 0
     nonfinite_in_a_row: int = 0
-    # One for each lane.
+    # One for each slot.
     cursors: list[Any] = field(default_factory=list)
     # Of the order, and of how sources are read. The first release's checkpoints have 1 by leaving it out.
     data_version: int = DATA_VERSION

@@ -13,7 +13,7 @@ import numpy as np
 
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.batching.packing import Row
-from m4.data.batching.row_stream import describe_skips
+from m4.data.batching.slot import describe_skips
 from m4.data.dataset import Dataset, Shard, Skip
 from m4.data.document import BadRecord, Document, Video
 from m4.data.sampling.order import shuffled
@@ -75,7 +75,7 @@ def check_source(
         try:
             if isinstance(sizes, UsageError):
                 raise sizes
-            pieces = encoder.pieces(record) if encoder else []
+            chunks = encoder.chunks(record) if encoder else []
         except UsageError as error:
             findings.problems.append(Skip(origin, first_line(error)))
             continue
@@ -85,14 +85,14 @@ def check_source(
         findings.note("images", len(sizes))
         findings.note("image_width", *(width for width, _ in sizes))
         findings.note("image_height", *(height for _, height in sizes))
-        if pieces:
-            findings.note("tokens", sum(map(len, pieces)))
+        if chunks:
+            findings.note("tokens", sum(map(len, chunks)))
             findings.counts.update(
-                tokens=sum(map(len, pieces)),
-                learned_tokens=sum(int(piece.learned.sum()) for piece in pieces),
-                documents_continued=int(len(pieces) > 1),
-                chats_shortened=int(any(piece.cut_tokens for piece in pieces)),
-                cut_tokens=sum(piece.cut_tokens for piece in pieces),
+                tokens=sum(map(len, chunks)),
+                learned_tokens=sum(int(chunk.learned.sum()) for chunk in chunks),
+                documents_continued=int(len(chunks) > 1),
+                chats_shortened=int(any(chunk.cut_tokens for chunk in chunks)),
+                cut_tokens=sum(chunk.cut_tokens for chunk in chunks),
             )
     return findings.report() | {"fields": dataset.fields()}
 

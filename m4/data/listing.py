@@ -8,7 +8,7 @@ import numpy as np
 
 from m4.data.batching.cutting import first_tokens
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.row_stream import Feed, Lane
+from m4.data.batching.slot import BatchSlot, Feed
 from m4.data.document import Document, Picture, Video
 from m4.models.language.tokens import IMAGE
 from m4.processing.prompts import VIDEO
@@ -18,10 +18,10 @@ logger = logging.getLogger(__name__)
 
 def listed_documents(feed: Feed, encoder: DocumentEncoder, *, one_epoch: bool) -> Iterator[dict[str, Any]]:
     """A document that takes several rows stands once, whole, where it begins."""
-    lanes = [Lane(feed, encoder, index, None) for index in range(feed.lanes)]
-    while lanes:
-        for lane in list(lanes):
-            row = lane.next_row()
+    slots = [BatchSlot(feed, encoder, index, None) for index in range(feed.slots)]
+    while slots:
+        for slot in list(slots):
+            row = slot.next_row()
             for skip in row.skips:
                 logger.warning("%s is skipped: %s", skip.origin, skip.reason)
             for segment in row.segments:
@@ -29,17 +29,17 @@ def listed_documents(feed: Feed, encoder: DocumentEncoder, *, one_epoch: bool) -
                     shard = feed.datasets[segment.source].shard(segment.address.shard)
                     document = shard.read(segment.address.record).in_epoch(segment.epoch)
                     yield from (_described(sample, segment.origin, encoder) for sample in document.separate())
-            if not row.segments or (one_epoch and _is_past_the_first_epoch(lane)):
-                lanes.remove(lane)
+            if not row.segments or (one_epoch and _is_past_the_first_epoch(slot)):
+                slots.remove(slot)
 
 
-def _is_past_the_first_epoch(lane: Lane) -> bool:
-    return all(stream.epoch for stream in lane.streams) and all(piece.address.epoch for piece in lane.packer.pending)
+def _is_past_the_first_epoch(slot: BatchSlot) -> bool:
+    return all(stream.epoch for stream in slot.streams) and all(chunk.address.epoch for chunk in slot.packer.pending)
 
 
 def _described(document: Document, origin: str, encoder: DocumentEncoder) -> dict[str, Any]:
     runs, decode = encoder.runs(document), encoder.processor.tokenizer.decode
-    runs = first_tokens(runs, len(encoder.pieces(document)[0])) if document.is_chat else runs
+    runs = first_tokens(runs, len(encoder.chunks(document)[0])) if document.is_chat else runs
     learned, tags = [], [_tag(image) for run in runs for image in run.images]
     for number, run in enumerate(runs):
         is_learned = run.learned & (np.arange(len(run)) + number > 0)

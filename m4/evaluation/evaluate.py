@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from m4.data.batching.row_stream import describe_skips
+from m4.data.batching.slot import describe_skips
 from m4.data.dataset import Dataset, Skip
 from m4.data.sampling.spread import spread_records
 from m4.data.settings import EncodingSettings, Limits
@@ -111,7 +111,7 @@ class Evaluation:
                 for image in sample.document.images:
                     image.stills(self.limits.max_pixels, self.limits.max_video_seconds)
                 if self.task == "perplexity":
-                    encoder.pieces(with_examples([], sample, sample.answers[0]) if self.shots else sample.document)
+                    encoder.chunks(with_examples([], sample, sample.answers[0]) if self.shots else sample.document)
                 elif (length := len(encoder.whole(sample.document))) > encoder.settings.longest_row:
                     raise UsageError(f"It has {length} tokens, more than the model's {predictor.context} positions.")
             except Outage:
@@ -145,7 +145,7 @@ class Evaluation:
         count = sum("cut" in prediction for prediction in predictions)
         if count and self.task == "perplexity":
             logger.warning(
-                "%d samples are longer than the model's %d positions. A text is scored in pieces, and a chat up to "
+                "%d samples are longer than the model's %d positions. A text is scored in chunks, and a chat up to "
                 "the last answer that fits.",
                 count,
                 predictor.context,

@@ -105,12 +105,12 @@ class Perplexity:
 
     def predict(self, predictor: Predictor, queries: list[Query]) -> list[Prediction]:
         documents = [with_examples(shots, s, s.answers[0]) if shots else s.document for shots, s in queries]
-        pieces = [predictor.encoder.pieces(document) for document in documents]
-        losses = iter(predictor.losses([piece for own in pieces for piece in own]))
+        chunks = [predictor.encoder.chunks(document) for document in documents]
+        losses = iter(predictor.losses([chunk for own in chunks for chunk in own]))
         return [
-            {"loss": sum(next(losses) for _ in own), "tokens": sum(int(piece.learned.sum()) for piece in own)}
-            | ({"cut": True} if any(piece.cuts for piece in own) else {})
-            for own in pieces
+            {"loss": sum(next(losses) for _ in own), "tokens": sum(int(chunk.learned.sum()) for chunk in own)}
+            | ({"cut": True} if any(chunk.cuts for chunk in own) else {})
+            for own in chunks
         ]
 
     def score(self, samples: list[Sample], predictions: list[Prediction]) -> dict[str, Metric]:

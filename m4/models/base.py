@@ -30,7 +30,7 @@ from m4.models.loading.saved import adopt_generation_config, fill, load_whole
 from m4.models.loading.skeleton import skeleton
 from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
-from m4.models.uncached_generation import generate_by_rereading
+from m4.models.uncached_generation import generate_without_cache
 from m4.models.vision.features import end_at_feature_layer
 from m4.parallel import ranks
 
@@ -197,7 +197,7 @@ class VLOOMPreTrainedModelBase(Model):
         """transformers' `generate`. Unless the class has a `GenerationMixin`, no cache is used."""
         if hasattr(super(), "generate"):
             return super().generate(*args, **kwargs)
-        return generate_by_rereading(self, *args, **kwargs)
+        return generate_without_cache(self, *args, **kwargs)
 
     def get_input_embeddings(self) -> Any:
         if hasattr(self, "language_model"):

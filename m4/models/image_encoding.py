@@ -11,7 +11,7 @@ from m4.errors import UsageError
 from m4.models.connectors.connector import Connector, place_code
 from m4.models.connectors.custom import checked_tokens, connected
 from m4.models.fusion.base import ImageFeatures
-from m4.models.image_inputs import STILL, Views, by_shape
+from m4.models.image_inputs import STILL, ImageInputs, by_shape
 from m4.models.language.traits import probing
 from m4.models.loading import shards
 from m4.models.padded_inputs import without_padding_images
@@ -53,8 +53,8 @@ class ImageEncodingMixin:
     ) -> tuple[ImageFeatures | None, Tensor]:
         """Encode the images, and say for each token which image it sees, or which vector replaces it."""
         ids, real = input_ids.cpu(), real.cpu()
-        views = Views(self.config, self._unpadded(pixel_values, ids, real), image_grids, frame_times)
-        images = self._encode(views, int(((ids == self.config.image_token_id) & real).sum()), cache)
+        given = ImageInputs(self.config, self._unpadded(pixel_values, ids, real), image_grids, frame_times)
+        images = self._encode(given, int(((ids == self.config.image_token_id) & real).sum()), cache)
         return images, self.fusion.index(ids, real, starts.cpu(), cache)
 
     def _unpadded(self: Any, pixel_values: Tensor | None, input_ids: Tensor, real: Tensor | None) -> Tensor | None:
@@ -63,17 +63,17 @@ class ImageEncodingMixin:
         is_image = (input_ids == self.config.image_token_id) & real
         return without_padding_images(pixel_values, is_image, self.config.image_seq_len)
 
-    def _encode(self: Any, views: Views, image_tokens: int, cache: Cache | None) -> ImageFeatures | None:
-        counts = views.token_counts()
+    def _encode(self: Any, given: ImageInputs, image_tokens: int, cache: Cache | None) -> ImageFeatures | None:
+        counts = given.token_counts()
         if image_tokens != sum(counts):
             raise UsageError(
-                f"The input has {image_tokens} <image> tokens for {len(views)} images of {sum(counts)} tokens in "
+                f"The input has {image_tokens} <image> tokens for {len(given)} images of {sum(counts)} tokens in "
                 "all. Make it with this model's VLOOMProcessor, pass its pixel_values, and do not truncate it."
             )
         if self.config.is_native:
-            encoded = self._encoded_by_shape(views)
-        elif len(views):
-            encoded = self.connector(views.values) if views.are_features else self.encode_images(views.values)
+            encoded = self._encoded_by_shape(given)
+        elif len(given):
+            encoded = self.connector(given.values) if given.are_features else self.encode_images(given.values)
         else:
             encoded = self.encode_images(self._blank(1)) if self._needs_an_image() else []
         if not len(encoded):
@@ -87,20 +87,20 @@ class ImageEncodingMixin:
                 "again with VLOOMProcessor.for_model."
             )
         images = ImageFeatures(encoded.flatten(0, 1) if is_even else torch.cat(encoded), tuple(lengths))
-        return self.fusion.with_earlier(images if views.times is None else _as_clips(images, views.times), cache)
+        return self.fusion.with_earlier(images if given.times is None else _as_clips(images, given.times), cache)
 
-    def _encoded_by_shape(self: Any, views: Views) -> list[Tensor]:
+    def _encoded_by_shape(self: Any, given: ImageInputs) -> list[Tensor]:
         """Any blanks come last, where no token sees them."""
 
         def run(batch: Tensor, grid: tuple[int, int]) -> Tensor:
-            return connected(self.connector, batch, grid) if views.are_features else self.encode_images(batch)
+            return connected(self.connector, batch, grid) if given.are_features else self.encode_images(batch)
 
-        calls = len(set(views.grids)) if len(views) else 0
+        calls = len(set(given.grids)) if len(given) else 0
         wanted = calls or int(self._needs_an_image())
         if shards.has_shards(self.vision_model):
             # Each call gathers the encoder's shards, so all ranks make as many, and agree on that before the first.
             wanted = int(ranks.highest([wanted])[0])
-        encoded = by_shape(run, views.each(), views.grids) if len(views) else []
+        encoded = by_shape(run, given.each(), given.grids) if len(given) else []
         return encoded + [self.encode_images(self._blank(1))[0] for _ in range(wanted - calls)]
 
     def _blank(self: Any, count: int, side: int = 1) -> Tensor:

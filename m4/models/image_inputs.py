@@ -17,7 +17,7 @@ STILL = -1.0
 
 
 @dataclass
-class Views:
+class ImageInputs:
     """A call's image arguments. `values` are pixels, or with `are_features` the encoder's outputs."""
 
     config: Any

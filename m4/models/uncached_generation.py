@@ -10,11 +10,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from m4.errors import UsageError
 from m4.models.calling import call
-from m4.models.image_inputs import Views
+from m4.models.image_inputs import ImageInputs
 
 
 @torch.no_grad()
-def generate_by_rereading(
+def generate_without_cache(
     model: Any,
     inputs: Tensor | None = None,
     *,
@@ -32,11 +32,13 @@ def generate_by_rereading(
     if len(ids) > 1 and options.get("return_dict_in_generate"):
         raise UsageError(f"{type(model).__name__} can use return_dict_in_generate for one prompt only.")
     real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-    views = Views(model.config, None if pixel_values is None else pixel_values.to(ids.device), image_grids, frame_times)
-    images = views.by_row(((ids == model.config.image_token_id) & real).sum(1).tolist())
+    given = ImageInputs(
+        model.config, None if pixel_values is None else pixel_values.to(ids.device), image_grids, frame_times
+    )
+    images = given.by_row(((ids == model.config.image_token_id) & real).sum(1).tolist())
     outputs = []
     for row, kept, own in zip(ids, real, images, strict=True):
-        reader = _Rereader(model, own)
+        reader = _Uncached(model, own)
         output = reader.generate(
             row[kept][None], attention_mask=kept[kept][None].long(), **options | {"use_cache": False}
         )
@@ -47,7 +49,7 @@ def generate_by_rereading(
     return torch.cat([F.pad(output, (0, width - output.shape[1]), value=padding) for output in outputs])
 
 
-class _Rereader(PreTrainedModel, GenerationMixin):
+class _Uncached(PreTrainedModel, GenerationMixin):
     """One prompt's images and the model, in the form that transformers' loop takes."""
 
     def __init__(self, model: Any, images: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ from m4.models.fusion import FUSIONS
 from m4.models.fusion.base import ImageFeatures
 from m4.models.generation import ImageGenerationMixin
 from m4.models.image_encoding import ImageEncodingMixin
-from m4.models.image_inputs import Views
+from m4.models.image_inputs import ImageInputs
 from m4.models.language.attention import kept_apart, takes_boundaries
 from m4.models.language.building import build_language_model
 from m4.models.language.loss import Targets, language_loss
@@ -36,7 +36,7 @@ from m4.models.loading import custom_init
 from m4.models.loading.resolve import resolve
 from m4.models.padded_inputs import drop_implied_masks
 from m4.models.products import faster_products
-from m4.models.uncached_generation import generate_by_rereading
+from m4.models.uncached_generation import generate_without_cache
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         with faster_products(self):
             if self._passes_images_on and self.cache_is_sound:
                 return super().generate(*args, **kwargs)
-            return generate_by_rereading(self, *args, **kwargs)
+            return generate_without_cache(self, *args, **kwargs)
 
     @property
     def base_model(self) -> Any:
@@ -144,8 +144,10 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         if image_index is None:
             pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
             given = pixel_values if vision_features is None else vision_features
-            views = Views(self.config, given, image_grids, frame_times, are_features=vision_features is not None)
-            image_features = self._encode(views, layout.image_tokens, cache)
+            image_inputs = ImageInputs(
+                self.config, given, image_grids, frame_times, are_features=vision_features is not None
+            )
+            image_features = self._encode(image_inputs, layout.image_tokens, cache)
 
         inputs = self.fusion.join(self.language_model, input_ids, image_features, layout.places)
         if labels is not None and use_cache is None:

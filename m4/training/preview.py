@@ -7,7 +7,7 @@ from typing import Any
 from m4.config.settings import RunSettings
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.batching.packing import Row
-from m4.data.batching.row_stream import Lane
+from m4.data.batching.slot import BatchSlot
 from m4.data.check import check_source, packing_fill
 from m4.data.listing import listed_documents
 from m4.data.readers import open_sources
@@ -33,10 +33,10 @@ class Preview:
             self.encoder, config = DocumentEncoder(VLOOMProcessor.for_model(model), run.data), model.config
         run.data.fit_to(context_length(config))
 
-    def rows(self, count: int, lanes: int | None = None) -> list[Row]:
-        """The run's first rows, from all of its lanes or from the first few."""
+    def rows(self, count: int, slots: int | None = None) -> list[Row]:
+        """The run's first rows, from all of its slots or from the first few."""
         feed = open_feed(self.run, self.train)
-        made = [Lane(feed, self.encoder, index, None) for index in range(min(feed.lanes, lanes or count))]
+        made = [BatchSlot(feed, self.encoder, index, None) for index in range(min(feed.slots, slots or count))]
         rows = (made[index % len(made)].next_row() for index in range(count))
         return [row for row in rows if row.segments]
 
@@ -55,5 +55,5 @@ class Preview:
             key: sum(found[key] for found in sources.values()) for key in ("documents", "images", "skipped")
         }
         if all(found["documents"] for found in sources.values()):
-            report["packing_fill"] = packing_fill(self.rows(ROWS_FOR_FILL, lanes=4), data.packed_row)
+            report["packing_fill"] = packing_fill(self.rows(ROWS_FOR_FILL, slots=4), data.packed_row)
         return report | {"sources": sources}

@@ -12,8 +12,8 @@ import torch
 from m4.checkpoints.checkpoint import Progress
 from m4.config.settings import RunSettings
 from m4.data.batching.collate import Batch
-from m4.data.batching.loader import Lanes, Loader
-from m4.data.batching.row_stream import Feed, records_done
+from m4.data.batching.loader import BatchSlots, Loader
+from m4.data.batching.slot import Feed, records_done
 from m4.data.batching.tally import Tally, mean
 from m4.data.source import source_names
 from m4.devices import send_ahead
@@ -131,10 +131,10 @@ class Stepper:
     def _loader(self) -> Loader:
         settings, cursors, on_gpu = self.settings.train, self.progress.cursors, self.device.type == "cuda"
         groups = settings.micro_batches(ranks.rank(), ranks.world_size(), fixed=self.family.has_own_code)
-        starts = {lane: cursors[lane] if cursors else None for group in groups for lane in group}
-        lanes = Lanes(self.feed, self.family.collator(self.settings.data.train), starts, groups)
+        starts = {slot: cursors[slot] if cursors else None for group in groups for slot in group}
+        slots = BatchSlots(self.feed, self.family.collator(self.settings.data.train), starts, groups)
         workers = self.settings.data.workers
-        return Loader(lanes, (4 if on_gpu else 0) if workers is None else workers, pinned=on_gpu)
+        return Loader(slots, (4 if on_gpu else 0) if workers is None else workers, pinned=on_gpu)
 
     def _next_batches(self, loader: Loader) -> list[Batch]:
         while True:

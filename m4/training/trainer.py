@@ -190,8 +190,8 @@ class Trainer(Stepper):
     def _save(self, *, in_background: bool) -> None:
         assert self._standing
         shares = ranks.gather_on_main(self._standing[1])
-        cursors = {lane: cursor for share in shares for lane, cursor in share.items()}
-        self.progress.cursors = [cursors[lane] for lane in sorted(cursors)]
+        cursors = {slot: cursor for share in shares for slot, cursor in share.items()}
+        self.progress.cursors = [cursors[slot] for slot in sorted(cursors)]
         self._settle()
         states = ranks.together(lambda: {name: each.state_dict() for name, each in by_name(self.callbacks).items()})
         kept = {name: state for name, state in states.items() if state is not None}

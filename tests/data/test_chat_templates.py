@@ -34,9 +34,9 @@ def not_yet_warned():
 
 def encoded(template, *parts):
     encoder = encoder_for(template=template)
-    (piece,) = encoder.pieces(Document(parts))
-    edges = np.flatnonzero(np.diff(piece.learned, prepend=False, append=False)).reshape(-1, 2)
-    return encoder.processor.decode(piece.ids), [encoder.processor.decode(piece.ids[a:b]).strip() for a, b in edges]
+    (chunk,) = encoder.chunks(Document(parts))
+    edges = np.flatnonzero(np.diff(chunk.learned, prepend=False, append=False)).reshape(-1, 2)
+    return encoder.processor.decode(chunk.ids), [encoder.processor.decode(chunk.ids[a:b]).strip() for a, b in edges]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_all_that_the_assistant_says_is_learned_and_a_loss_is_named(template, pa
 
 def test_the_ids_are_the_templates_own_and_the_mask_is_the_same():
     encoder, tools = encoder_for(template=LAST_THINKS), ({"type": "function", "function": {"name": "zoom"}},)
-    (piece,) = encoder.pieces(Document((Turn("user", tools=tools), Text("Q", False), *CALLS, *REASONED)))
+    (chunk,) = encoder.chunks(Document((Turn("user", tools=tools), Text("Q", False), *CALLS, *REASONED)))
     said = [
         ("user", "Q", {}),
         ("assistant", "", CALLS[0].extras),
@@ -82,14 +82,14 @@ def test_the_ids_are_the_templates_own_and_the_mask_is_the_same():
     batch = encoder.processor.apply_chat_template(
         messages, tools=list(tools), tokenize=True, return_dict=True, return_assistant_tokens_mask=True
     )
-    assert piece.ids.tolist() == list(batch["input_ids"][0]) and piece.learned.tolist() == batch["assistant_masks"][0]
+    assert chunk.ids.tolist() == list(batch["input_ids"][0]) and chunk.learned.tolist() == batch["assistant_masks"][0]
 
 
 def test_a_special_token_in_a_call_stays_text():
     call = {"function": {"name": "say", "arguments": {"<image>": "<|end|>"}}}
     encoder = encoder_for(template=LAST_THINKS)
-    (piece,) = encoder.pieces(Document((*QUESTION, Turn("assistant", {"tool_calls": [call]}, True))))
-    assert '{"<image>": "<|end|>"}' in encoder.processor.decode(piece.ids[piece.learned], skip_special_tokens=True)
+    (chunk,) = encoder.chunks(Document((*QUESTION, Turn("assistant", {"tool_calls": [call]}, True))))
+    assert '{"<image>": "<|end|>"}' in encoder.processor.decode(chunk.ids[chunk.learned], skip_special_tokens=True)
 
 
 def test_a_template_that_drops_the_system_prompt_or_the_tools_is_named(caplog):

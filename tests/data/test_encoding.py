@@ -57,55 +57,55 @@ def chat(first="A red circle", second="a small one"):
 @pytest.mark.parametrize("tiles", [False, True])
 def test_training_gets_the_ids_of_a_prompt(make, tiles):
     encoder, pictures = encoder_for(make(), tiles=tiles), [picture(0), picture(1, (9, 2))]
-    (piece,) = encoder.pieces(Document((Text("A re"), Text("d"), *map(Picture, pictures), Text(" circle<mine>"))))
+    (chunk,) = encoder.chunks(Document((Text("A re"), Text("d"), *map(Picture, pictures), Text(" circle<mine>"))))
     assert (
-        piece.ids.tolist()
+        chunk.ids.tolist()
         == encoder.processor(text="A red<image><image> circle<mine></s>", images=pictures).input_ids[0]
     )
-    assert encoder.processor.decode(piece.ids[piece.learned]).strip() == "A red circle<mine></s>"
+    assert encoder.processor.decode(chunk.ids[chunk.learned]).strip() == "A red circle<mine></s>"
 
 
 @pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_style])
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_chat_has_its_templates_ids_and_learns_the_answers_and_their_stops(make, template):
     encoder = encoder_for(make(), template)
-    (piece,) = encoder.pieces(chat())
+    (chunk,) = encoder.chunks(chat())
     question = [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What is it"}]
     said = [question, *([{"type": "text", "text": text}] for text in ("A red circle", "and", "a small one"))]
     messages = [
         {"role": role, "content": content} for role, content in zip(["user", "assistant"] * 2, said, strict=True)
     ]
-    assert piece.ids.tolist() == list(
+    assert chunk.ids.tolist() == list(
         encoder.processor.apply_chat_template(messages, tokenize=True, return_dict=False)[0]
     )
-    edges = np.flatnonzero(np.diff(piece.learned, prepend=False, append=False)).reshape(-1, 2)
-    answers = [encoder.processor.decode(piece.ids[start:end]).strip() for start, end in edges]
+    edges = np.flatnonzero(np.diff(chunk.learned, prepend=False, append=False)).reshape(-1, 2)
+    answers = [encoder.processor.decode(chunk.ids[start:end]).strip() for start, end in edges]
     assert answers == [text + TEMPLATES[template] for text in ("A red circle", "a small one")]
 
 
 def test_a_literal_image_or_eos_string_stays_text():
     encoder, text = encoder_for(), "say <image> or </s> or <|end|>"
     for document in (Document((Picture(picture(0)), Text(text))), chat(second=text)):
-        (piece,) = encoder.pieces(document)
-        assert (piece.ids == encoder.processor.image_token_id).sum() == 3
-        assert encoder.processor.decode(piece.ids[piece.learned], skip_special_tokens=True).endswith(text)
+        (chunk,) = encoder.chunks(document)
+        assert (chunk.ids == encoder.processor.image_token_id).sum() == 3
+        assert encoder.processor.decode(chunk.ids[chunk.learned], skip_special_tokens=True).endswith(text)
 
 
 def test_a_chat_is_cut_at_a_turns_end_or_skipped():
-    (whole,) = encoder_for().pieces(chat())
-    (shortened,) = encoder_for(seq_len=len(whole) - 4).pieces(chat())
+    (whole,) = encoder_for().chunks(chat())
+    (shortened,) = encoder_for(seq_len=len(whole) - 4).chunks(chat())
     assert (shortened.cuts, whole.cuts, whole.cut_tokens) == (1, 0, 0)
     assert shortened.cut_tokens == whole.learned.sum() - shortened.learned.sum() > 0
     assert encoder_for().processor.decode(shortened.ids).endswith("Assistant: A red circle</s>")
     with pytest.raises(BadRecord, match="first answer"):
-        encoder_for(seq_len=len(shortened) - 1).pieces(chat())
+        encoder_for(seq_len=len(shortened) - 1).chunks(chat())
 
 
 def test_an_answer_depends_on_the_image_though_the_users_turn_ends_with_eos(backbones):
     model, processor = backbones.compose()
     processor.chat_template = processor.chat_template.replace("message['role'] == 'assistant' and ", "")
     encoder = DocumentEncoder(processor, EncodingSettings())
-    inputs = Predictor(model, encoder).inputs(encoder.pieces(chat()), "right")
+    inputs = Predictor(model, encoder).inputs(encoder.chunks(chat()), "right")
     assert "What is it</s>" in processor.decode(inputs["input_ids"][0])
     assert not torch.isclose(model(**inputs).loss, model(**inputs | {"pixel_values": -inputs["pixel_values"]}).loss)
 
@@ -124,15 +124,15 @@ def test_cutting_loses_doubles_and_mislabels_nothing(parts, seq_len, kind):
         (*(Text(*part) if part else Picture(picture(n, (3, 3))) for n, part in enumerate(parts)), Text("zz"))
     )
 
-    def learned_with_their_pictures(piece):
+    def learned_with_their_pictures(chunk):
         per_image = 2 * (5 if kind[1] else 1)
-        seen, rest = np.divmod(np.cumsum(piece.ids == encoder.processor.image_token_id), per_image)
-        assert (seen[-1], rest[-1]) == (len(piece.images), 0)
-        return [(piece.ids[i], seen[i] and id(piece.images[seen[i] - 1])) for i in np.flatnonzero(piece.learned)]
+        seen, rest = np.divmod(np.cumsum(chunk.ids == encoder.processor.image_token_id), per_image)
+        assert (seen[-1], rest[-1]) == (len(chunk.images), 0)
+        return [(chunk.ids[i], seen[i] and id(chunk.images[seen[i] - 1])) for i in np.flatnonzero(chunk.learned)]
 
-    pieces = encoder.pieces(document)
-    assert all(len(piece) <= seq_len and not piece.learned[0] for piece in pieces)
-    found = [token for piece in pieces for token in learned_with_their_pictures(piece)]
+    chunks = encoder.chunks(document)
+    assert all(len(chunk) <= seq_len and not chunk.learned[0] for chunk in chunks)
+    found = [token for chunk in chunks for token in learned_with_their_pictures(chunk)]
     assert found == learned_with_their_pictures(encoder.whole(document))
 
 
@@ -140,6 +140,6 @@ def test_cutting_many_images_joins_each_run_a_few_times(monkeypatch):
     joined, join = [], cutting.join
     monkeypatch.setattr(cutting, "join", lambda runs: joined.append(len(runs)) or join(runs))
     pictures = [Picture(picture(0, (2, 2)))] * 500
-    encoder_for(seq_len=48).pieces(Document((*pictures, Text("A"))))
-    encoder_for(seq_len=2200).pieces(Document((Turn("user"), *pictures, *chat().parts[1:] * 20)))
+    encoder_for(seq_len=48).chunks(Document((*pictures, Text("A"))))
+    encoder_for(seq_len=2200).chunks(Document((Turn("user"), *pictures, *chat().parts[1:] * 20)))
     assert sum(joined) < 4 * 500

@@ -1,4 +1,4 @@
-"""Lanes, packing and collating."""
+"""Slots, packing and collating."""
 
 import json
 from collections import Counter
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from m4.data.batching.collate import Collator
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.row_stream import Feed, Lane
+from m4.data.batching.slot import BatchSlot, Feed
 from m4.data.dataset import Dataset
 from m4.data.document import Document, Picture, Text
 from m4.data.readers.shards import ListShard
@@ -49,21 +49,21 @@ def summary(row):
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=40).filter(sum), st.integers(1, 7), st.integers(0, 99))
-def test_in_an_epoch_each_record_goes_to_exactly_one_lane(sizes, lanes, seed):
+def test_in_an_epoch_each_record_goes_to_exactly_one_slot(sizes, slots, seed):
     data, seen = dataset(*(range(size) for size in sizes)), Counter()
-    for lane in range(lanes):
-        stream = Stream(data, (seed,), lane, lanes)
+    for slot in range(slots):
+        stream = Stream(data, (seed,), slot, slots)
         while (address := next(stream)[0]).epoch < 2:
             seen[address.epoch, address.shard, address.record] += 1
     assert seen == {(epoch, shard, n): 1 for epoch in (0, 1) for shard, size in enumerate(sizes) for n in range(size)}
 
 
 @given(LENGTHS, st.booleans())
-def test_packing_places_every_piece_of_an_epoch_once(lengths, packing):
+def test_packing_places_every_chunk_of_an_epoch_once(lengths, packing):
     encode, listed = encoder(packing=packing), documents(lengths)
-    expected = Counter(tuple(piece.ids) for document in listed for piece in encode.pieces(document))
-    lane = Lane(Feed([dataset(listed)], 0, 1), encode, 0, None)
-    rows = [lane.packer.next_row() for _ in range(expected.total())]
+    expected = Counter(tuple(chunk.ids) for document in listed for chunk in encode.chunks(document))
+    slot = BatchSlot(Feed([dataset(listed)], 0, 1), encode, 0, None)
+    rows = [slot.packer.next_row() for _ in range(expected.total())]
     assert all(0 < sum(len(segment.ids) for segment in row.segments) <= 40 for row in rows)
     assert packing or {len(row.segments) for row in rows} == {1}
     assert Counter(tuple(s.ids) for row in rows for s in row.segments if s.epoch == 0) == expected
@@ -73,19 +73,19 @@ def test_packing_places_every_piece_of_an_epoch_once(lengths, packing):
 def test_a_cursor_continues_exactly(lengths, stop):
     encode, listed = encoder(train=["a", {"path": "b", "weight": 2}]), documents(lengths)
     sources = [dataset(listed), dataset(listed[:3], listed[3:])]
-    lane = Lane(Feed(sources, 1, 2), encode, 1, None)
+    slot = BatchSlot(Feed(sources, 1, 2), encode, 1, None)
     for _ in range(stop):
-        lane.packer.next_row()
-    resumed = Lane(Feed(sources, 1, 2), encode, 1, json.loads(json.dumps(lane.cursor)))
+        slot.packer.next_row()
+    resumed = BatchSlot(Feed(sources, 1, 2), encode, 1, json.loads(json.dumps(slot.cursor)))
     for _ in range(4):
-        assert summary(resumed.packer.next_row()) == summary(lane.packer.next_row())
+        assert summary(resumed.packer.next_row()) == summary(slot.packer.next_row())
 
 
 @given(LENGTHS, st.sampled_from(["left", "right"]), st.sampled_from([None, 48]), st.booleans(), st.booleans())
 def test_collating_keeps_every_token_label_and_image(lengths, side, fixed, packs, joins):
     encode = encoder(padding_side=side, pad_to_length=fixed, train=[{"path": "a", "loss_weight": 0.5}])
-    lane = Lane(Feed([dataset(documents(lengths))], 0, 1), encode, 0, None)
-    rows = [lane.packer.next_row() for _ in range(3)]
+    slot = BatchSlot(Feed([dataset(documents(lengths))], 0, 1), encode, 0, None)
+    rows = [slot.packer.next_row() for _ in range(3)]
     batch = Collator(encode, encode.settings, encode.settings.train, packs, packs and joins)(rows)
     inputs, pictures = batch.inputs, batch.images.stacked().tolist() if batch.images else []
     segments, real = [segment for row in rows for segment in row.segments], inputs["attention_mask"].bool()
@@ -100,17 +100,17 @@ def test_collating_keeps_every_token_label_and_image(lengths, side, fixed, packs
 
 def test_a_mixture_follows_its_weights():
     encode = encoder(train=["a", {"path": "b", "weight": 3}], packing=False)
-    lane = Lane(Feed([dataset(documents([5])), dataset(documents([5]))], 0, 1), encode, 0, None)
-    assert 0.7 < sum(lane.packer.next_row().segments[0].source for _ in range(600)) / 600 < 0.8
+    slot = BatchSlot(Feed([dataset(documents([5])), dataset(documents([5]))], 0, 1), encode, 0, None)
+    assert 0.7 < sum(slot.packer.next_row().segments[0].source for _ in range(600)) / 600 < 0.8
 
 
 def test_a_resume_opens_no_more_shards_when_there_are_ten_times_as_many():
     def opened_to_resume(count):
         shards, opened = [documents([7] * 200)] * count, []
-        lane = Lane(Feed([dataset(*shards)], 0, 2), encoder(), 0, None)
+        slot = BatchSlot(Feed([dataset(*shards)], 0, 2), encoder(), 0, None)
         for _ in range(150):
-            lane.packer.next_row()
-        Lane(Feed([dataset(*shards, opened=opened)], 0, 2), encoder(), 0, lane.cursor).packer.next_row()
+            slot.packer.next_row()
+        BatchSlot(Feed([dataset(*shards, opened=opened)], 0, 2), encoder(), 0, slot.cursor).packer.next_row()
         return len(opened)
 
     assert opened_to_resume(2 * WIDTH) == opened_to_resume(20 * WIDTH) == WIDTH

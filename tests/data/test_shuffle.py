@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from m4.data.batching.row_stream import Feed
+from m4.data.batching.slot import Feed
 from m4.data.sampling import shuffle
 from tests.data.test_order import dataset
 
 
-def drawn(sizes, lanes, count, seed=0):
-    feed = Feed([dataset(*map(range, sizes))], seed, lanes)
-    streams = [feed.stream(0, lane, None) for lane in range(lanes)]
-    return [next(streams[number % lanes])[0] for number in range(count)]
+def drawn(sizes, slots, count, seed=0):
+    feed = Feed([dataset(*map(range, sizes))], seed, slots)
+    streams = [feed.stream(0, slot, None) for slot in range(slots)]
+    return [next(streams[number % slots])[0] for number in range(count)]
 
 
 @given(st.integers(1, 300), st.lists(st.integers(0, 2**63), min_size=6, max_size=6))
@@ -25,8 +25,8 @@ def test_a_permutation_has_every_place_once(count, keys):
 
 
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=140).filter(sum), st.integers(1, 9), st.integers(0, 99))
-def test_as_many_draws_as_records_give_each_once_in_an_order_that_no_lane_count_changes(sizes, lanes, seed):
-    order, total = drawn(sizes, lanes, 2 * sum(sizes), seed), sum(sizes)
+def test_as_many_draws_as_records_give_each_once_in_an_order_that_no_slot_count_changes(sizes, slots, seed):
+    order, total = drawn(sizes, slots, 2 * sum(sizes), seed), sum(sizes)
     everything = sorted((shard, record) for shard, size in enumerate(sizes) for record in range(size))
     for epoch in (0, 1):
         part = order[epoch * total : (epoch + 1) * total]

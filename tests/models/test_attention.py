@@ -15,7 +15,7 @@ from m4.compat.transformers import set_attention
 from m4.devices import send
 from m4.errors import UsageError
 from m4.models.attention import attend, blocks, kernel
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 from tests.tiny import FAMILIES, FUSIONS, gradients, pack, prompt
 
 TEXTS = "A", "<image>a red circle and a large blue triangle and the yellow cross", "the", "a<image> cross"
@@ -32,9 +32,11 @@ def with_labels(batch, device="cpu"):
 )
 def test_blocks_equal_the_formula(sizes, window, all_alike):
     queries, keys = (Boundaries.of(lengths) for lengths in zip(*(sizes[:1] * 3 if all_alike else sizes), strict=True))
-    reach = Reach(queries, keys) if window == "images" else Reach(queries, queries, True, window or None)
-    query, (key, value) = torch.randn(sum(queries.lengths), 4, 8), torch.randn(2, sum(reach.keys.lengths), 2, 8)
-    assert_close(attend(query, key, value, reach, 0.3), kernel.reference(query, key, value, reach, 0.3))
+    varlen_mask = (
+        VarlenMask(queries, keys) if window == "images" else VarlenMask(queries, queries, True, window or None)
+    )
+    query, (key, value) = torch.randn(sum(queries.lengths), 4, 8), torch.randn(2, sum(varlen_mask.keys.lengths), 2, 8)
+    assert_close(attend(query, key, value, varlen_mask, 0.3), kernel.reference(query, key, value, varlen_mask, 0.3))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -86,7 +88,9 @@ def test_flash_attention_is_given_the_boundaries_of_all_rows(backbones):
         assert mask is None and torch.equal(cu_seq_lens_q, cu_seq_lens_k) and cu_seq_lens_q.dtype == torch.int32
         assert max_length_q == max_length_k == documents.longest
         flat = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-        return kernel.reference(*flat, Reach(documents, documents, True), scaling).unflatten(0, (len(query), -1)), None
+        return kernel.reference(*flat, VarlenMask(documents, documents, True), scaling).unflatten(
+            0, (len(query), -1)
+        ), None
 
     AttentionInterface.register("stand_in_flash", flash)
     AttentionMaskInterface.register("stand_in_flash", flash_attention_mask)
@@ -105,8 +109,8 @@ def test_a_row_that_llama_4_would_scale_by_place_is_refused(backbones):
 
 
 def test_a_kernel_that_is_wrong_or_fails_is_not_used(monkeypatch):
-    def forgets_the_window(query, key, value, reach, scale):
-        return attend(query, key, value, Reach(reach.queries, reach.keys, reach.causal), scale)
+    def forgets_the_window(query, key, value, varlen_mask, scale):
+        return attend(query, key, value, VarlenMask(varlen_mask.queries, varlen_mask.keys, varlen_mask.causal), scale)
 
     def fails(*_, **__):
         raise RuntimeError("no kernel image")

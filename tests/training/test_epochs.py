@@ -11,7 +11,7 @@ from PIL import ImageDraw
 from torchvision import transforms
 
 from m4.code import Code
-from m4.data.batching.row_stream import Feed, Lane, records_done
+from m4.data.batching.slot import BatchSlot, Feed, records_done
 from m4.data.sampling.augmentation import Augmentation
 from m4.data.sampling.epochs import Epochs, count_records
 from tests.data.test_order import dataset, documents, encoder, summary
@@ -21,25 +21,25 @@ from tests.runs import column, train, vloom, write_pairs
 SOURCES = st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=5).filter(sum), min_size=1, max_size=3)
 
 
-def rows_of(lane):
-    while (row := lane.next_row()).segments:
+def rows_of(slot):
+    while (row := slot.next_row()).segments:
         yield row
 
 
 @given(SOURCES, st.integers(1, 3), st.integers(1, 6), st.booleans(), st.integers(0, 9))
-def test_each_record_comes_once_in_each_epoch_evenly_dealt_and_from_any_cursor(sizes, count, lanes, packing, seed):
+def test_each_record_comes_once_in_each_epoch_evenly_dealt_and_from_any_cursor(sizes, count, slots, packing, seed):
     sources = [dataset(*(documents([3 + 20 * n for n in range(size)]) for size in shards)) for shards in sizes]
-    feed = Feed(sources, seed, lanes, Epochs(count, count_records(sources)))
+    feed = Feed(sources, seed, slots, Epochs(count, count_records(sources)))
     encode, seen, done = encoder(train=["a"] * len(sizes), packing=packing), Counter(), []
-    for index in range(lanes):
-        lane, cursors, rows = Lane(feed, encode, index, None), [], []
-        for row in rows_of(lane):
+    for index in range(slots):
+        slot, cursors, rows = BatchSlot(feed, encode, index, None), [], []
+        for row in rows_of(slot):
             rows.append(summary(row))
-            cursors.append(json.dumps(lane.cursor))
+            cursors.append(json.dumps(slot.cursor))
             seen.update((part.source, part.origin, part.epoch) for part in row.segments if not part.continues)
-        done.append(records_done(lane.cursor))
+        done.append(records_done(slot.cursor))
         if rows:
-            resumed = Lane(feed, encode, index, json.loads(cursors[seed % len(rows)]))
+            resumed = BatchSlot(feed, encode, index, json.loads(cursors[seed % len(rows)]))
             assert list(map(summary, rows_of(resumed))) == rows[seed % len(rows) + 1 :]
     assert set(seen.values()) == {1} and len(seen) == sum(done) == count * sum(map(sum, sizes))
     assert max(done) - min(done) <= 1
@@ -98,9 +98,9 @@ def test_augmentation_follows_the_record_and_the_epoch_alone():
     records = documents([3] * 6)
     before = [part.source.tobytes() for record in records for part in record.images]
 
-    def pixels(lanes):
-        feed = Feed([dataset(records)], 0, lanes, Epochs(2, [[6]]), Augmentation.tried(Code.of(scribble), 0, 10**6))
-        rows = [row for index in range(lanes) for row in rows_of(Lane(feed, encoder(), index, None))]
+    def pixels(slots):
+        feed = Feed([dataset(records)], 0, slots, Epochs(2, [[6]]), Augmentation.tried(Code.of(scribble), 0, 10**6))
+        rows = [row for index in range(slots) for row in rows_of(BatchSlot(feed, encoder(), index, None))]
         return {(s.origin, s.epoch): s.pixels for row in rows for s in row.segments if s.pixels is not None}
 
     one, four = pixels(1), pixels(4)

@@ -50,7 +50,7 @@ def test_packed_or_padded_the_loss_is_that_of_each_document_alone(
     third = train(config, tmp_path / "run", *options, "train.steps=3", "train.micro_batch_size=2")[-1]
 
     preview, total = Preview(load_run(config, options)), 0
-    for segment in (segment for row in preview.rows(12, lanes=4)[8:] for segment in row.segments):
+    for segment in (segment for row in preview.rows(12, slots=4)[8:] for segment in row.segments):
         ids, learned = torch.from_numpy(segment.ids)[None], torch.from_numpy(segment.learned)
         pixels = (
             None

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from m4.data.batching.collate import Collator
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.packing import Piece, Row
+from m4.data.batching.packing import Chunk, Row
 from m4.data.document import Document, Picture, Text
 from m4.data.readers import open_dataset
 from m4.data.sampling.order import Address
@@ -18,7 +18,7 @@ from m4.data.settings import DataSettings, Limits
 from m4.data.source import SourceSettings
 from m4.evaluation.reading import read_samples
 from m4.models.attention import attend, kernel
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 from m4.models.layout import lay_out
 from tests.data.test_readers import brief, folder
 from tests.distributed.test_engines import SHARDED, cut_back
@@ -34,8 +34,8 @@ CAPTIONS = ["A photo of a red circle", "A", "A photo of the large blue triangle 
 def test_attention_with_more_keys_than_queries(sizes, window):
     queries, keys = Boundaries.of(own for own, _ in sizes), Boundaries.of(map(sum, sizes))
     states = [torch.randn(sum(each.lengths), 2, 8) for each in (queries, keys, keys)]
-    reach = Reach(queries, keys, True, window)
-    assert_close(attend(*states, reach, 0.3), kernel.reference(*states, reach, 0.3))
+    varlen_mask = VarlenMask(queries, keys, True, window)
+    assert_close(attend(*states, varlen_mask, 0.3), kernel.reference(*states, varlen_mask, 0.3))
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
@@ -58,8 +58,8 @@ def test_the_loss_and_gradients_are_those_of_separate_samples(backbones, fusion,
         [Document((image, Text(text))) for text in CAPTIONS]
         for image in (Picture(picture(0)), Picture(picture(1, (9, 30))))
     ]
-    pieces = [piece for group in groups for piece in encoder.pieces(Document(group[0].parts, samples=tuple(group)))]
-    row = Row([Piece(piece, 0, Address(0, 0, 0), "", 0).decoded(encoder) for piece in pieces])
+    chunks = [chunk for group in groups for chunk in encoder.chunks(Document(group[0].parts, samples=tuple(group)))]
+    row = Row([Chunk(chunk, 0, Address(0, 0, 0), "", 0).decoded(encoder) for chunk in chunks])
     collate = Collator(
         encoder,
         encoder.settings,

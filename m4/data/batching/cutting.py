@@ -1,4 +1,4 @@
-"""Cutting a long document into pieces that fit a row."""
+"""Cutting a long document into chunks that fit a row."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -62,20 +62,20 @@ def _added_lengths(runs: Iterable[Tokens]) -> Iterator[int]:
 
 
 def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Tokens]:
-    """Pieces of at most `seq_len` tokens, in which every learned token stands once.
+    """Chunks of at most `seq_len` tokens, in which every learned token stands once.
 
-    No cut falls inside an image. Each piece opens with `start`, and text that continues in the next piece takes the
+    No cut falls inside an image. Each chunk opens with `start`, and text that continues in the next chunk takes the
     image that it refers to along.
     """
-    piece, used = list(start), sum(map(len, start))
-    opening = len(piece)
+    chunk, used = list(start), sum(map(len, start))
+    opening = len(chunk)
     latest: list[Tokens] = []
     waiting: deque[Tokens] = deque()
 
     def fitting(images: Iterable[Tokens]) -> list[int]:
-        """What the piece's length is after each of these, for as long as that leaves room for text."""
-        lengths = accumulate(_added_lengths(chain(piece[-1:], images)), initial=used - sum(map(len, piece[-1:])))
-        return list(takewhile(lambda length: length < seq_len, islice(lengths, 1 + bool(piece), None)))
+        """What the chunk's length is after each of these, for as long as that leaves room for text."""
+        lengths = accumulate(_added_lengths(chain(chunk[-1:], images)), initial=used - sum(map(len, chunk[-1:])))
+        return list(takewhile(lambda length: length < seq_len, islice(lengths, 1 + bool(chunk), None)))
 
     for run in runs:
         if run.images:
@@ -83,24 +83,24 @@ def cut(runs: list[Tokens], start: list[Tokens], seq_len: int) -> Iterator[Token
             continue
         # Images go where the text after them begins.
         while waiting:
-            if len(lengths := fitting(waiting)) < len(waiting) and len(piece) > opening:
-                yield join(piece)
-                piece, used, opening = list(start), sum(map(len, start)), len(start)
+            if len(lengths := fitting(waiting)) < len(waiting) and len(chunk) > opening:
+                yield join(chunk)
+                chunk, used, opening = list(start), sum(map(len, start)), len(start)
                 lengths = fitting(waiting)
             if not lengths:
                 reason = f"An image takes {len(waiting[0])} tokens, which leaves no room in seq_len={seq_len}."
                 raise TooLong(reason, int(join([*start, *runs]).learned.sum()))
-            piece += [waiting.popleft() for _ in lengths]
-            used, latest = lengths[-1], piece[-1:]
+            chunk += [waiting.popleft() for _ in lengths]
+            used, latest = lengths[-1], chunk[-1:]
         while len(run):
             if used == seq_len:
-                yield join(piece)
-                piece = [*start, *latest] or [piece[-1][-1:].as_context()]
-                used, opening = sum(map(len, piece)), len(piece)
+                yield join(chunk)
+                chunk = [*start, *latest] or [chunk[-1][-1:].as_context()]
+                used, opening = sum(map(len, chunk)), len(chunk)
             room = seq_len - used
-            piece.append(run[:room])
-            used, run = used + len(piece[-1]), run[room:]
-    yield join(piece)
+            chunk.append(run[:room])
+            used, run = used + len(chunk[-1]), run[room:]
+    yield join(chunk)
 
 
 def whole_turns(runs: list[Tokens], seq_len: int) -> Tokens:

@@ -30,24 +30,24 @@ class DocumentEncoder:
     def takes_videos(self) -> bool:
         return True
 
-    def pieces(self, document: Document) -> list[Tokens]:
-        """The document in pieces of at most `seq_len`; only those with something to learn."""
+    def chunks(self, document: Document) -> list[Tokens]:
+        """The document in chunks of at most `seq_len`; only those with something to learn."""
         document.check(self.settings.max_pictures, self.settings.max_characters)
         seq_len = self.settings.longest_row
         if document.samples:
-            pieces = [piece for sample in document.separate() for piece in self.pieces(sample)]
+            chunks = [chunk for sample in document.separate() for chunk in self.chunks(sample)]
             image_id = self.processor.image_token_id
-            return as_trees(pieces, image_id, seq_len, self.settings.packed_row) if self.shares_images else pieces
+            return as_trees(chunks, image_id, seq_len, self.settings.packed_row) if self.shares_images else chunks
         runs = self.runs(document)
         if document.is_chat:
-            pieces = [whole_turns(runs, seq_len)]
+            chunks = [whole_turns(runs, seq_len)]
         else:
             start = [runs[0][:1]] if self.processor.start else []
             rest = [runs[0][len(start) :], *runs[1:]] if start else runs
-            pieces = list(cut(rest, start, seq_len))
-        if not (kept := [piece for piece in pieces if piece.learned.any()]):
+            chunks = list(cut(rest, start, seq_len))
+        if not (kept := [chunk for chunk in chunks if chunk.learned.any()]):
             raise BadRecord("It has nothing to learn.")
-        return [replace(kept[0], cuts=1), *kept[1:]] if len(pieces) > 1 else kept
+        return [replace(kept[0], cuts=1), *kept[1:]] if len(chunks) > 1 else kept
 
     def whole(self, document: Document) -> Tokens:
         """The document however long it is. One with nothing learned is a prompt, and is left open."""

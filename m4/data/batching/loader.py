@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from m4.data.batching.collate import Batch, Collator
 from m4.data.batching.packing import Row
-from m4.data.batching.row_stream import Cursor, Feed, Lane
+from m4.data.batching.slot import BatchSlot, Cursor, Feed
 from m4.data.batching.workers import Workers
 from m4.data.dataset import Dataset
 from m4.data.sampling.order import Address, shuffled
@@ -28,7 +28,7 @@ class _Shipped(NamedTuple):
 
 @dataclass
 class Share:
-    """What one worker adds to a step: the micro-batches of which it has every row, and its other rows by lane."""
+    """What one worker adds to a step: the micro-batches of which it has every row, and its other rows by slot."""
 
     batches: dict[int, Batch]
     rows: dict[int, Row]
@@ -46,12 +46,12 @@ class Share:
 
 
 @dataclass
-class Lanes(IterableDataset[Share | Exception]):
+class BatchSlots(IterableDataset[Share | Exception]):
     feed: Feed
     collate: Collator
-    # The lanes to run, and where each starts.
+    # The slots to run, and where each starts.
     cursors: dict[int, Cursor | None]
-    # The lanes of each micro-batch. A rank with fewer rows than the others has some with none.
+    # The slots of each micro-batch. A rank with fewer rows than the others has some with none.
     micro_batches: list[list[int]]
 
     def __iter__(self) -> Iterator[Share | Exception]:
@@ -59,11 +59,11 @@ class Lanes(IterableDataset[Share | Exception]):
         mine = self._dealt(worker.id, worker.num_workers) if worker else list(self.cursors)
         whole = {n: group for n, group in enumerate(self.micro_batches) if group and set(group) <= set(mine)}
         try:
-            lanes = {index: Lane(self.feed, self.collate.encoder, index, self.cursors[index]) for index in mine}
+            slots = {index: BatchSlot(self.feed, self.collate.encoder, index, self.cursors[index]) for index in mine}
             while True:
-                rows = {index: lane.next_row() for index, lane in lanes.items()}
+                rows = {index: slot.next_row() for index, slot in slots.items()}
                 batches = {n: self.collate([rows.pop(index) for index in group]) for n, group in whole.items()}
-                share = Share(batches, rows, {index: lane.cursor for index, lane in lanes.items()})
+                share = Share(batches, rows, {index: slot.cursor for index, slot in slots.items()})
                 yield share.shipped() if worker else share
         # Raised in a worker, these would arrive wrapped in a traceback.
         except UsageError as error:
@@ -76,21 +76,21 @@ class Lanes(IterableDataset[Share | Exception]):
         groups = [group for group in self.micro_batches if group]
         if len(groups) < workers:
             return list(self.cursors)[worker::workers]
-        return [lane for group in groups[worker::workers] for lane in group]
+        return [slot for group in groups[worker::workers] for slot in group]
 
 
 class Loader:
     """`cursors` stand after the last step that was taken, however far the loader has looked ahead."""
 
-    def __init__(self, lanes: Lanes, workers: int, *, pinned: bool = False) -> None:
-        self.cursors = dict(lanes.cursors)
-        self._lanes, self._workers = lanes, min(workers, len(self.cursors))
+    def __init__(self, slots: BatchSlots, workers: int, *, pinned: bool = False) -> None:
+        self.cursors = dict(slots.cursors)
+        self._slots, self._workers = slots, min(workers, len(self.cursors))
         self._ready: Share | Exception | None = None
-        self._shares: Any = iter(lanes)
+        self._shares: Any = iter(slots)
         if self._workers:
             self._shares = Workers(
                 DataLoader(
-                    lanes,
+                    slots,
                     batch_size=None,
                     num_workers=self._workers,
                     collate_fn=_unchanged,
@@ -118,7 +118,7 @@ class Loader:
 
     def _gather(self) -> Share | Exception:
         step = Share({}, {}, {})
-        # Workers answer in turn, each with its lanes.
+        # Workers answer in turn, each with its slots.
         for _ in range(max(1, self._workers)):
             try:
                 share = next(self._shares)
@@ -127,9 +127,9 @@ class Loader:
             if isinstance(share, Exception):
                 return share
             step = Share(step.batches | share.landed().batches, step.rows | share.rows, step.cursors | share.cursors)
-        for number, group in enumerate(self._lanes.micro_batches):
+        for number, group in enumerate(self._slots.micro_batches):
             if number not in step.batches:
-                step.batches[number] = self._lanes.collate([step.rows.pop(lane) for lane in group])
+                step.batches[number] = self._slots.collate([step.rows.pop(slot) for slot in group])
         return step
 
 

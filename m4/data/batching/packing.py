@@ -1,4 +1,4 @@
-"""Filling rows with pieces of documents."""
+"""Filling rows with chunks of documents."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,17 +14,17 @@ from m4.data.document import Document
 from m4.data.sampling.order import Address
 from m4.errors import UsageError, first_line
 
-# How many pieces are looked through for one that fills the end of a row.
+# How many chunks are looked through for one that fills the end of a row.
 LOOKAHEAD = 48
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Chunk:
     tokens: Tokens
     source: int
     address: Address
     origin: str
-    # Which of its document's pieces this is.
+    # Which of its document's chunks this is.
     number: int
 
     def decoded(self, encoder: DocumentEncoder) -> "Segment":
@@ -36,7 +36,7 @@ class Piece:
 
 @dataclass
 class Segment:
-    """A piece as it goes to the model: its images decoded by `DocumentEncoder.decoded`.
+    """A chunk as it goes to the model: its images decoded by `DocumentEncoder.decoded`.
 
     Arrays, because every tensor that leaves a worker holds a file descriptor.
     """
@@ -47,7 +47,7 @@ class Segment:
     source: int
     address: Address
     origin: str
-    # It is not its document's first piece.
+    # It is not its document's first chunk.
     continues: bool
     cuts: int
     cut_tokens: int
@@ -73,67 +73,67 @@ class Row:
 
 
 class Packer:
-    """Takes pieces in their order while they fit, then the longest of the next few that still do.
+    """Takes chunks in their order while they fit, then the longest of the next few that still do.
 
-    A row's first piece always fits, so one that is longer than `pack_len` has a row to itself.
+    A row's first chunk always fits, so one that is longer than `pack_len` has a row to itself.
     """
 
-    def __init__(self, encoder: DocumentEncoder, draw: Callable[[Row], list[Piece] | None]) -> None:
-        """`draw` gives the next document's pieces, none if it skipped one, and None when there are no more."""
+    def __init__(self, encoder: DocumentEncoder, draw: Callable[[Row], list[Chunk] | None]) -> None:
+        """`draw` gives the next document's chunks, none if it skipped one, and None when there are no more."""
         self.encoder, self.draw = encoder, draw
-        self.pending: list[Piece] = []
+        self.pending: list[Chunk] = []
 
-    def pieces(self, read: Callable[[], Document], source: int, address: Address, origin: str, row: Row) -> list[Piece]:
-        """A record's pieces; a bad record has none, and is noted in `row`."""
+    def chunks(self, read: Callable[[], Document], source: int, address: Address, origin: str, row: Row) -> list[Chunk]:
+        """A record's chunks; a bad record has none, and is noted in `row`."""
         row.read[source] += 1
         try:
-            pieces = self.encoder.pieces(read().in_epoch(address.epoch))
+            chunks = self.encoder.chunks(read().in_epoch(address.epoch))
         except UsageError as error:
             row.skips.append(Skip(origin, first_line(error), source))
             if isinstance(error, TooLong):
                 row.cuts[source] += 1
                 row.cut_tokens[source] += error.learned_tokens
             return []
-        return [Piece(tokens, source, address, origin, number) for number, tokens in enumerate(pieces)]
+        return [Chunk(tokens, source, address, origin, number) for number, tokens in enumerate(chunks)]
 
     def next_row(self) -> Row:
         row, room = Row(), self.encoder.settings.packed_row
-        while piece := self._take(row, room):
-            if (segment := self._decoded(piece, row)) is None:
+        while chunk := self._take(row, room):
+            if (segment := self._decoded(chunk, row)) is None:
                 continue
             row.segments.append(segment)
-            room -= len(piece.tokens)
+            room -= len(chunk.tokens)
             if not self.encoder.settings.packing or room < 2:
                 break
         return row
 
-    def skip_to_a_good_piece(self, row: Row) -> None:
-        """Afterwards, if any piece is left, the next row will not be empty."""
+    def skip_to_a_good_chunk(self, row: Row) -> None:
+        """Afterwards, if any chunk is left, the next row will not be empty."""
         self._fill(row, 1)
         while self.pending and self._decoded(self.pending[0], row) is None:
             self._fill(row, 1)
 
-    def _decoded(self, piece: Piece, row: Row) -> Segment | None:
+    def _decoded(self, chunk: Chunk, row: Row) -> Segment | None:
         """If an image is bad, the rest of its record is dropped, and noted in `row`."""
         try:
-            return piece.decoded(self.encoder)
+            return chunk.decoded(self.encoder)
         except UsageError as error:
-            row.skips.append(Skip(piece.origin, first_line(error), piece.source))
-            row.undecodable[piece.source] += 1
-            record = piece.source, piece.address
+            row.skips.append(Skip(chunk.origin, first_line(error), chunk.source))
+            row.undecodable[chunk.source] += 1
+            record = chunk.source, chunk.address
             self.pending = [other for other in self.pending if (other.source, other.address) != record]
             return None
 
-    def _take(self, row: Row, room: int) -> Piece | None:
+    def _take(self, row: Row, room: int) -> Chunk | None:
         self._fill(row, 1)
         if self.pending and (not row.segments or len(self.pending[0].tokens) <= room):
             return self.pending.pop(0)
         self._fill(row, LOOKAHEAD)
-        epoch_of = {piece.source: piece.address.epoch for piece in reversed(self.pending)}
+        epoch_of = {chunk.source: chunk.address.epoch for chunk in reversed(self.pending)}
         # A source's next epoch waits until nothing of this one fits.
         best = max(
-            (piece for piece in self.pending if len(piece.tokens) <= room),
-            key=lambda piece: (epoch_of[piece.source] - piece.address.epoch, len(piece.tokens)),
+            (chunk for chunk in self.pending if len(chunk.tokens) <= room),
+            key=lambda chunk: (epoch_of[chunk.source] - chunk.address.epoch, len(chunk.tokens)),
             default=None,
         )
         if best is not None:
@@ -141,5 +141,5 @@ class Packer:
         return best
 
     def _fill(self, row: Row, count: int) -> None:
-        while len(self.pending) < count and (pieces := self.draw(row)) is not None:
-            self.pending += pieces
+        while len(self.pending) < count and (chunks := self.draw(row)) is not None:
+            self.pending += chunks

@@ -1,4 +1,4 @@
-"""The order of a run that counts epochs: each lane has an even share of every epoch's records, and then ends."""
+"""The order of a run that counts epochs: each slot has an even share of every epoch's records, and then ends."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,20 +35,20 @@ class Epochs:
     def records(self) -> int:
         return self.count * sum(self.totals)
 
-    def share(self, source: int, epoch: int, lane: int, lanes: int) -> range:
-        """A lane's places in an epoch's sequence. The odd ones go round the lanes, so totals differ by one at most."""
+    def share(self, source: int, epoch: int, slot: int, slots: int) -> range:
+        """A slot's places in an epoch's sequence. The odd ones go round the slots, so totals differ by one at most."""
         before = epoch * sum(self.totals) + sum(self.totals[:source])
-        return range((lane - before) % lanes, self.totals[source], lanes)
+        return range((slot - before) % slots, self.totals[source], slots)
 
 
 class EvenStream(DealtStream):
     """One that stops at the end of each epoch, with no records `left`."""
 
     def __init__(
-        self, shuffle: Shuffle, epochs: Epochs, source: int, lane: int, lanes: int, cursor: list[int] | None
+        self, shuffle: Shuffle, epochs: Epochs, source: int, slot: int, slots: int, cursor: list[int] | None
     ) -> None:
-        self._share = partial(epochs.share, source, lane=lane, lanes=lanes)
-        super().__init__(shuffle, self._share(0).start, lanes, cursor)
+        self._share = partial(epochs.share, source, slot=slot, slots=slots)
+        super().__init__(shuffle, self._share(0).start, slots, cursor)
         self.left = cursor[3] if cursor else len(self._share(0))
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from m4.data.dataset import Dataset, Shard
 from m4.errors import UsageError
 
-# Up to this many shards, every lane takes an equal stripe of each.
+# Up to this many shards, every slot takes an equal stripe of each.
 FEW_SHARDS = 16
 STRIPES_PER_LANE = 4
 
@@ -29,17 +29,17 @@ def shuffled(shard: Shard, chance: np.random.Generator) -> np.ndarray:
 
 
 class Stream:
-    """One lane's share of a data set, epoch after epoch. In an epoch each record goes to exactly one lane.
+    """One slot's share of a data set, epoch after epoch. In an epoch each record goes to exactly one slot.
 
-    Shards are split into stripes, which are dealt to the lanes. Only the stripe being read is held in memory.
+    Shards are split into stripes, which are dealt to the slots. Only the stripe being read is held in memory.
     """
 
     def __init__(
-        self, dataset: Dataset, seed: tuple[int, ...], lane: int, lanes: int, cursor: list[int] | None = None
+        self, dataset: Dataset, seed: tuple[int, ...], slot: int, slots: int, cursor: list[int] | None = None
     ) -> None:
-        self.dataset, self.seed, self.lane, self.lanes = dataset, seed, lane, lanes
+        self.dataset, self.seed, self.slot, self.slots = dataset, seed, slot, slots
         shards = dataset.num_shards
-        self.stripes = lanes if shards <= FEW_SHARDS else min(lanes, -(-STRIPES_PER_LANE * lanes // shards))
+        self.stripes = slots if shards <= FEW_SHARDS else min(slots, -(-STRIPES_PER_LANE * slots // shards))
         self.epoch, self.stripes_done, self.offset = cursor or (0, 0, 0)
         self._current: tuple[int, Shard, np.ndarray] | None = None
 
@@ -57,8 +57,8 @@ class Stream:
                 self.offset += 1
                 return Address(self.epoch, number, int(records[self.offset - 1])), shard
             self._current, self.stripes_done, self.offset = None, self.stripes_done + 1, 0
-            # With fewer records than lanes a lane sits some epochs out, but not this many.
-            if self.epoch > first_epoch + 50 * self.lanes:
+            # With fewer records than slots a slot sits some epochs out, but not this many.
+            if self.epoch > first_epoch + 50 * self.slots:
                 raise UsageError("A data source has no records.")
 
     def _open_stripe(self) -> tuple[int, Shard, np.ndarray]:
@@ -71,11 +71,11 @@ class Stream:
         return number, shard, order[first:end].copy()
 
     def _deal(self) -> list[tuple[int, int]]:
-        """This lane's (shard, stripe) pairs for the epoch, in the order that it reads them."""
+        """This slot's (shard, stripe) pairs for the epoch, in the order that it reads them."""
         chance = self._chance(0, 0)
         shards = chance.permutation(self.dataset.num_shards)
-        first = (self.lane + chance.integers(self.lanes)) % self.lanes
-        dealt = self._chance(2, self.lane).permutation(np.arange(first, len(shards) * self.stripes, self.lanes))
+        first = (self.slot + chance.integers(self.slots)) % self.slots
+        dealt = self._chance(2, self.slot).permutation(np.arange(first, len(shards) * self.stripes, self.slots))
         return list(zip(shards[dealt // self.stripes].tolist(), (dealt % self.stripes).tolist(), strict=True))
 
     def _chance(self, purpose: int, index: int) -> np.random.Generator:

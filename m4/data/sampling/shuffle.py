@@ -1,4 +1,4 @@
-"""The order of a source's records: one sequence that follows from the seed, dealt to the lanes in turn.
+"""The order of a source's records: one sequence that follows from the seed, dealt to the slots in turn.
 
 An epoch takes the files in random order, a window of them at a time, and shuffles each window's records. Files are
 counted only when their window comes, and no list of records is ever held.
@@ -65,12 +65,12 @@ class Window:
 
 
 class Shuffle:
-    """All lanes of a process share one, and with it the open files."""
+    """All slots of a process share one, and with it the open files."""
 
     def __init__(self, dataset: Dataset, seed: tuple[int, ...]) -> None:
         self.dataset, self._seed, self._edges = dataset, seed, _edges(dataset.num_shards)
         self.windows = len(self._edges) - 1
-        # Lanes drift apart, so some are a window behind the others.
+        # Slots drift apart, so some are a window behind the others.
         self.window = lru_cache(4)(self._window)
         self.fetch_ahead = lru_cache(4)(self._fetch_ahead)
 
@@ -86,11 +86,11 @@ class Shuffle:
 
 
 class DealtStream:
-    """One lane's records: every `lanes`-th of the sequence, which runs on through the epochs."""
+    """One slot's records: every `slots`-th of the sequence, which runs on through the epochs."""
 
-    def __init__(self, shuffle: Shuffle, lane: int, lanes: int, cursor: list[int] | None) -> None:
-        self.shuffle, self.lanes = shuffle, lanes
-        self.epoch, self.window, self.position = cursor[:3] if cursor else (0, 0, lane)
+    def __init__(self, shuffle: Shuffle, slot: int, slots: int, cursor: list[int] | None) -> None:
+        self.shuffle, self.slots = shuffle, slots
+        self.epoch, self.window, self.position = cursor[:3] if cursor else (0, 0, slot)
         if cursor:
             # Now, so that the documents that were waiting are read from the same open files.
             shuffle.window(self.epoch, self.window)
@@ -110,5 +110,5 @@ class DealtStream:
         if self.shuffle.windows > 1 and self.position >= window.size // 2:
             self.shuffle.fetch_ahead(self.epoch, self.window + 1)
         number, record, shard = window.at(self.position)
-        self.position += self.lanes
+        self.position += self.slots
         return Address(self.epoch, number, record), shard

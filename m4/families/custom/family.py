@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from m4.code import blamed
 from m4.data.batching.collate import Batch, Collator
-from m4.data.batching.packing import Piece, Row, Segment
+from m4.data.batching.packing import Chunk, Row, Segment
 from m4.data.document import Document, Picture, Text
 from m4.data.sampling.order import Address
 from m4.data.source import SourceSettings
@@ -121,7 +121,7 @@ class Own(Composed):
         noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
         image = Picture(Image.fromarray(noise))
         tokens = self.encoder.whole(Document((before, image, text) if before else (image, text)))
-        return Piece(tokens, 0, Address(0, 0, 0), "", 0).decoded(self.encoder)
+        return Chunk(tokens, 0, Address(0, 0, 0), "", 0).decoded(self.encoder)
 
     def _losses_of_last(self, *documents: Segment) -> Tensor:
         """The documents share a row, and only the last one is learned."""

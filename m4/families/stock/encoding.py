@@ -13,7 +13,7 @@ from PIL import Image
 from m4.data.batching.collate import Batch, Collator
 from m4.data.batching.cutting import Tokens
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.packing import Piece, Row, Segment
+from m4.data.batching.packing import Chunk, Row, Segment
 from m4.data.document import BadRecord, Document, Picture, Turn, Video
 from m4.data.sampling.order import Address
 from m4.data.settings import EncodingSettings
@@ -68,7 +68,7 @@ class StockEncoder(DocumentEncoder):
 
     def text_segment(self, *spans: Span) -> Segment:
         ids, _ = self.tokenize(spans)
-        return Piece(Tokens(ids, np.zeros(len(ids), dtype=bool)), -1, Address(0, 0, 0), "", 0).decoded(self)
+        return Chunk(Tokens(ids, np.zeros(len(ids), dtype=bool)), -1, Address(0, 0, 0), "", 0).decoded(self)
 
     def model_inputs(self, ids: np.ndarray, processed: Sequence[Processed]) -> dict[str, torch.Tensor]:
         """The processor's outputs for a batch."""

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 from m4.models.language.attention import kept_apart
 from m4.models.language.loss import IGNORE_INDEX
 
@@ -64,14 +64,14 @@ def _forward(forward: Callable[..., Any], config: Any, rows: Rows, **inputs: Any
     inputs["position_ids"] = joined(positions, positions.ndim - 2)
     with kept_apart(config, rows.documents, torch.ones_like(rows.real, dtype=torch.bool)[None]) as keywords:
         if isinstance(masks, dict):
-            keywords["attention_mask"] = {kind: _reach(mask, rows.documents) for kind, mask in masks.items()}
+            keywords["attention_mask"] = {kind: _varlen_mask(mask, rows.documents) for kind, mask in masks.items()}
         return forward(**inputs | keywords)
 
 
-def _reach(mask: Tensor | None, documents: Boundaries) -> Reach:
+def _varlen_mask(mask: Tensor | None, documents: Boundaries) -> VarlenMask:
     """Each document's corner of a mask, in which an image's tokens may see each other."""
     if mask is None:
-        return Reach(documents, documents, causal=True)
+        return VarlenMask(documents, documents, causal=True)
     allowed = (mask if mask.dtype == torch.bool else mask == 0).expand(len(documents.lengths), -1, -1, -1)
     corners = [allowed[row : row + 1, :, :length, :length] for row, length in enumerate(documents.lengths)]
-    return Reach(documents, documents, masks=corners)
+    return VarlenMask(documents, documents, masks=corners)

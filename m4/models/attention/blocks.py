@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +29,15 @@ class Block:
     mask: Tensor | None = None
 
 
-def by_blocks(attend: BlockAttention, query: Tensor, key: Tensor, value: Tensor, reach: Reach, obstacle: str) -> Tensor:
+def by_blocks(
+    attend: BlockAttention, query: Tensor, key: Tensor, value: Tensor, varlen_mask: VarlenMask, obstacle: str
+) -> Tensor:
     """All are (tokens, heads, dim). `obstacle` is why the kernel is not used, which is said once on a GPU."""
     if query.is_cuda and obstacle:
         _say_once(obstacle)
-    if query.device not in reach.plans:
-        reach.plans[query.device] = _plan(reach, query.device)
-    blocks: list[Block] = reach.plans[query.device]
+    if query.device not in varlen_mask.plans:
+        varlen_mask.plans[query.device] = _plan(varlen_mask, query.device)
+    blocks: list[Block] = varlen_mask.plans[query.device]
     # A split, unlike slices, has a cheap backward.
     queries = query.split([block.queries for block in blocks])
     keys, values = (states.split([block.keys for block in blocks]) for states in (key, value))
@@ -51,13 +53,13 @@ def _say_once(obstacle: str) -> None:
     logger.warning("Attention runs in masked blocks, which is slower than the variable-length kernel: %s.", obstacle)
 
 
-def _plan(reach: Reach, device: torch.device) -> list[Block]:
-    sizes = list(zip(reach.queries.lengths, reach.keys.lengths, strict=True))
-    if reach.masks:
-        return [Block(1, *size, mask=mask) for size, mask in zip(sizes, reach.masks, strict=True)]
+def _plan(varlen_mask: VarlenMask, device: torch.device) -> list[Block]:
+    sizes = list(zip(varlen_mask.queries.lengths, varlen_mask.keys.lengths, strict=True))
+    if varlen_mask.masks:
+        return [Block(1, *size, mask=mask) for size, mask in zip(sizes, varlen_mask.masks, strict=True)]
     if len(set(sizes)) == 1:
         count, (queries, keys) = len(sizes), sizes[0]
-        mask = _nearby(queries, keys, reach, device) if _needs_a_mask(queries, keys, reach) else None
+        mask = _nearby(queries, keys, varlen_mask, device) if _needs_a_mask(queries, keys, varlen_mask) else None
         return [Block(count, count * queries, count * keys, rows=count, mask=mask)]
 
     limit, blocks = BLOCK_TOKENS.get(device.type, BLOCK_TOKENS["cuda"]), [Block()]
@@ -67,18 +69,18 @@ def _plan(reach: Reach, device: torch.device) -> list[Block]:
         blocks[-1].sequences += 1
         blocks[-1].queries += queries
         blocks[-1].keys += keys
-    asking = _places(reach.queries, device).split([block.queries for block in blocks], dim=1)
-    giving = _places(reach.keys, device).split([block.keys for block in blocks], dim=1)
+    asking = _places(varlen_mask.queries, device).split([block.queries for block in blocks], dim=1)
+    giving = _places(varlen_mask.keys, device).split([block.keys for block in blocks], dim=1)
     for block, queries_at, keys_at in zip(blocks, asking, giving, strict=True):
-        if block.sequences > 1 or _needs_a_mask(block.queries, block.keys, reach):
+        if block.sequences > 1 or _needs_a_mask(block.queries, block.keys, varlen_mask):
             other, back = keys_at[:, None] - queries_at[..., None]
-            near = (back >= 0) & (back < (reach.window or block.keys)) if reach.causal else True
+            near = (back >= 0) & (back < (varlen_mask.window or block.keys)) if varlen_mask.causal else True
             block.mask = ((other == 0) & near)[None, None]
     return blocks
 
 
-def _needs_a_mask(queries: int, keys: int, reach: Reach) -> bool:
-    return reach.causal and (queries != keys or keys > (reach.window or keys))
+def _needs_a_mask(queries: int, keys: int, varlen_mask: VarlenMask) -> bool:
+    return varlen_mask.causal and (queries != keys or keys > (varlen_mask.window or keys))
 
 
 def _places(boundaries: Boundaries, device: torch.device) -> Tensor:
@@ -91,6 +93,6 @@ def _places(boundaries: Boundaries, device: torch.device) -> Tensor:
     return torch.stack([owners, offsets.index_select(0, owners) - tokens])
 
 
-def _nearby(queries: int, keys: int, reach: Reach, device: torch.device) -> Tensor:
+def _nearby(queries: int, keys: int, varlen_mask: VarlenMask, device: torch.device) -> Tensor:
     earlier = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-    return earlier.triu(keys - queries + 1 - reach.window) if reach.window else earlier
+    return earlier.triu(keys - queries + 1 - varlen_mask.window) if varlen_mask.window else earlier

@@ -9,7 +9,7 @@ from torch import Tensor
 from m4.compat.torch import flash_varlen
 from m4.devices import send
 from m4.errors import first_line
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 
 # Of bf16 results, relative to the reference's norm. Rounding gives about 0.004, and one wrong key over 0.1.
 TOLERANCE = 0.02
@@ -19,12 +19,12 @@ FAULTS: dict[int, str | None] = {}
 _FAR = 2**30
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float | None = None) -> Tensor:
-    window = (-1 if reach.window is None else reach.window - 1, 0) if reach.causal else (_FAR, _FAR)
-    offsets = reach.queries.offsets.to(query.device), reach.keys.offsets.to(query.device)
+def attend(query: Tensor, key: Tensor, value: Tensor, varlen_mask: VarlenMask, scale: float | None = None) -> Tensor:
+    window = (-1 if varlen_mask.window is None else varlen_mask.window - 1, 0) if varlen_mask.causal else (_FAR, _FAR)
+    offsets = varlen_mask.queries.offsets.to(query.device), varlen_mask.keys.offsets.to(query.device)
     # Compiled code takes the output to have the strides of a contiguous query.
     states = query.contiguous(), key.contiguous(), value.contiguous()
-    return flash_varlen(states, offsets, (reach.queries.longest, reach.keys.longest), scale, window)
+    return flash_varlen(states, offsets, (varlen_mask.queries.longest, varlen_mask.keys.longest), scale, window)
 
 
 def obstacle(query: Tensor, value: Tensor) -> str | None:
@@ -53,38 +53,45 @@ def check(device: torch.device) -> None:
 def largest_error(back_end: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> float:
     """Over outputs and gradients, for documents, images and shared beginnings, with windows and grouped heads."""
     documents, images = Boundaries.of([1, 150, 7, 33]), Boundaries.of([4] * 4)
-    reaches: tuple[Reach, ...] = (
-        Reach(documents, documents, True),
-        Reach(documents, documents, True, 5),
-        Reach(documents, images),
+    reaches: tuple[VarlenMask, ...] = (
+        VarlenMask(documents, documents, True),
+        VarlenMask(documents, documents, True, 5),
+        VarlenMask(documents, images),
     )
     branches = Boundaries.of([1, 170, 27, 33])
-    reaches += Reach(documents, branches, True), Reach(documents, branches, True, 9)
+    reaches += VarlenMask(documents, branches, True), VarlenMask(documents, branches, True, 9)
     errors, chance = [], torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        for reach in reaches:
-            queries, keys = (sum(documents.lengths), 4, 32), (sum(reach.keys.lengths), 2, 32)
+        for varlen_mask in reaches:
+            queries, keys = (sum(documents.lengths), 4, 32), (sum(varlen_mask.keys.lengths), 2, 32)
             states = [
                 torch.randn(shape, generator=chance, device="cpu").to(dtype) for shape in (queries, keys, keys, queries)
             ]
-            expected = _with_gradients(partial(reference, reach=reach, scale=0.2), [part.float() for part in states])
+            expected = _with_gradients(
+                partial(reference, varlen_mask=varlen_mask, scale=0.2), [part.float() for part in states]
+            )
             found = _with_gradients(
-                partial(back_end, reach=send(reach, device), scale=0.2), [part.to(device) for part in states]
+                partial(back_end, varlen_mask=send(varlen_mask, device), scale=0.2),
+                [part.to(device) for part in states],
             )
             errors += [(ours.cpu() - right).norm() / right.norm() for ours, right in zip(found, expected, strict=True)]
     return float(torch.stack(errors).max())
 
 
-def reference(query: Tensor, key: Tensor, value: Tensor, reach: Reach, scale: float) -> Tensor:
+def reference(query: Tensor, key: Tensor, value: Tensor, varlen_mask: VarlenMask, scale: float) -> Tensor:
     """The textbook formula, a sequence at a time, on the CPU."""
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
-    parts = query.split(reach.queries.lengths), key.split(reach.keys.lengths), value.split(reach.keys.lengths)
+    parts = (
+        query.split(varlen_mask.queries.lengths),
+        key.split(varlen_mask.keys.lengths),
+        value.split(varlen_mask.keys.lengths),
+    )
     attended = []
     for asking, matching, giving in zip(*parts, strict=True):
         scores = torch.einsum("qhd,khd->hqk", asking, matching) * scale
-        if reach.causal:
+        if varlen_mask.causal:
             back = (places := torch.arange(len(matching), device="cpu"))[-len(asking) :, None] - places
-            scores = scores.masked_fill((back < 0) | (back >= (reach.window or len(matching))), -torch.inf)
+            scores = scores.masked_fill((back < 0) | (back >= (varlen_mask.window or len(matching))), -torch.inf)
         attended.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), giving))
     return torch.cat(attended)
 

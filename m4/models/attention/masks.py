@@ -44,7 +44,7 @@ class Boundaries:
 
 
 @dataclass(eq=False)
-class Reach:
+class VarlenMask:
     """The queries of sequence n see the keys of sequence n. Causal ones stand at the end of their keys."""
 
     queries: Boundaries

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from m4.compat.transformers import GradientCheckpointingLayer
 from m4.models.attention import attend
-from m4.models.attention.masks import Reach
+from m4.models.attention.masks import VarlenMask
 from m4.models.config import VLOOMConfig
 from m4.models.fusion.base import ImageFeatures
 
@@ -18,21 +18,21 @@ KEYWORD = "vloom_view"
 
 
 @dataclass
-class Sight:
+class ImageMask:
     """Each run of neighbouring tokens attends to one image, so the cost does not grow with their number."""
 
-    reach: Reach
+    varlen_mask: VarlenMask
     # The keys of each run in turn, as indices into all images' vectors.
     vectors: Tensor
     sees: Tensor
 
 
 @dataclass
-class View:
+class ImageContext:
     """What the tokens of one call see. Both are None when there is no image."""
 
     images: ImageFeatures | None = None
-    sight: Sight | None = None
+    image_mask: ImageMask | None = None
     blocks_run: int = 0
 
 
@@ -73,15 +73,17 @@ class GatedCrossAttention(GradientCheckpointingLayer):
             else:
                 nn.init.constant_(alpha, float(self.alpha_initializer == "ones"))
 
-    def forward(self, hidden: Tensor, features: Tensor | None, view: View) -> Tensor:
+    def forward(self, hidden: Tensor, features: Tensor | None, view: ImageContext) -> Tensor:
         """`features` are all images' vectors, passed apart so that checkpointing and ZeRO-3 see the tensor."""
         if features is not None:
-            assert view.images is not None and view.sight is not None
+            assert view.images is not None and view.image_mask is not None
             queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden)))).flatten(0, 1)
             keys, values = self._keys_values(features, view.images)
-            vectors = view.sight.vectors.to(keys.device)
-            attended = attend(queries, keys.index_select(0, vectors), values.index_select(0, vectors), view.sight.reach)
-            attended = attended.view_as(hidden) * view.sight.sees.to(hidden.device)
+            vectors = view.image_mask.vectors.to(keys.device)
+            attended = attend(
+                queries, keys.index_select(0, vectors), values.index_select(0, vectors), view.image_mask.varlen_mask
+            )
+            attended = attended.view_as(hidden) * view.image_mask.sees.to(hidden.device)
             hidden = hidden + (self.alpha_cross_attn.tanh() * self.o_proj(attended)).to(hidden.dtype)
         normed = self.mlp_norm(hidden)
         dense = self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed))

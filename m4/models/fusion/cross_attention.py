@@ -10,9 +10,9 @@ from transformers import Cache, PreTrainedModel
 
 from m4.devices import send
 from m4.errors import UsageError
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 from m4.models.fusion.base import NO_IMAGE, Fusion, ImageFeatures, numbered
-from m4.models.fusion.blocks import KEYWORD, Sight, View, attach_blocks
+from m4.models.fusion.blocks import KEYWORD, ImageContext, ImageMask, attach_blocks
 from m4.models.language.building import decoder_layers
 
 
@@ -29,7 +29,7 @@ class Runs:
     # `images`, on the host.
     seen: list[int]
 
-    def sight(self, sizes: tuple[int, ...]) -> Sight:
+    def image_mask(self, sizes: tuple[int, ...]) -> ImageMask:
         """Of images that have so many vectors each."""
         if len(set(sizes)) > 1:
             each = torch.arange(sum(sizes), device="cpu").split(sizes)
@@ -38,12 +38,12 @@ class Runs:
                 "vectors": torch.cat([each[n] for n in self.seen]),
             }
             found = send(found, self.images.device)
-            return Sight(Reach(self.boundaries, found["keys"]), found["vectors"], self.sees)
+            return ImageMask(VarlenMask(self.boundaries, found["keys"]), found["vectors"], self.sees)
         size = sizes[0]
         count, device = len(self.images), self.images.device
         offsets = torch.arange(0, (count + 1) * size, size, dtype=torch.int32, device=device)
         vectors = self.images.repeat_interleave(size) * size + torch.arange(count * size, device=device) % size
-        return Sight(Reach(self.boundaries, Boundaries((size,) * count, offsets, size)), vectors, self.sees)
+        return ImageMask(VarlenMask(self.boundaries, Boundaries((size,) * count, offsets, size)), vectors, self.sees)
 
 
 class CrossAttentionFusion(Fusion):
@@ -100,7 +100,7 @@ class CrossAttentionFusion(Fusion):
     def join(
         self, language_model: PreTrainedModel, input_ids: Tensor, images: ImageFeatures | None, places: Runs
     ) -> dict[str, Any]:
-        view = View(images, places.sight(images.lengths)) if images else View()
+        view = ImageContext(images, places.image_mask(images.lengths)) if images else ImageContext()
         return {"input_ids": input_ids, KEYWORD: view}
 
     def finish(self, inputs: dict[str, Any], places: Runs, cache: Cache | None) -> None:
@@ -114,7 +114,7 @@ class CrossAttentionFusion(Fusion):
         # For callers who continue from the cache by hand.
         cache.vloom_images = view.images, last_seen
 
-    def _check_delivery(self, view: View) -> None:
+    def _check_delivery(self, view: ImageContext) -> None:
         text = self.config.text_config
         if view.blocks_run != len(range(0, text.num_hidden_layers, self.config.cross_layer_interval)):
             raise UsageError(

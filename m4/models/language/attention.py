@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from m4.compat.transformers import attention_of, eager_mask, own_attention, sdpa_attention_forward, sdpa_mask
 from m4.models.attention import attend
 from m4.models.attention.blocks import by_blocks
-from m4.models.attention.masks import Boundaries, Reach
+from m4.models.attention.masks import Boundaries, VarlenMask
 
 # What each of transformers' implementations is called when it runs by document.
 BY_DOCUMENT = {"sdpa": "vloom_sdpa", "eager": "vloom_eager"}
@@ -47,21 +47,21 @@ def kept_apart(config: PreTrainedConfig, documents: Boundaries, real: Tensor) ->
         _DOCUMENTS.reset(token)
 
 
-def _mask(make_mask: Callable[..., Tensor], **arguments: Any) -> Tensor | Reach | None:
-    """A `Reach` travels to the layers in the mask's place."""
+def _mask(make_mask: Callable[..., Tensor], **arguments: Any) -> Tensor | VarlenMask | None:
+    """A `VarlenMask` travels to the layers in the mask's place."""
     documents, local_size = _DOCUMENTS.get(), arguments.get("local_size")
     # A user's architecture may also call the model on other tokens than the batch's.
     if documents is None or sum(documents.lengths) != arguments["batch_size"] * arguments["kv_length"]:
         return make_mask(**arguments)
     if local_size and local_size == getattr(arguments["config"], "attention_chunk_size", None):
         documents, local_size = documents.in_chunks(local_size), None
-    return Reach(documents, documents.seen or documents, causal=True, window=local_size)
+    return VarlenMask(documents, documents.seen or documents, causal=True, window=local_size)
 
 
 def _attend(
     eager: bool, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(attention_mask, Reach):
+    if not isinstance(attention_mask, VarlenMask):
         stock = own_attention(layer) if eager else sdpa_attention_forward
         return stock(layer, query, key, value, attention_mask, **options)
     rows, _, length, _ = query.shape
@@ -77,7 +77,13 @@ def _attend(
 
 @torch.compiler.disable
 def _attend_as_stock(
-    eager: bool, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, reach: Reach, options: dict[str, Any]
+    eager: bool,
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    varlen_mask: VarlenMask,
+    options: dict[str, Any],
 ) -> Tensor:
     def block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if not eager:
@@ -88,7 +94,7 @@ def _attend_as_stock(
         return own_attention(layer)(layer, query, key, value, added, **options)[0]
 
     needs = "its family's own attention function, as for soft caps" if eager else "dropout or a bias in its attention"
-    return by_blocks(block, query, key, value, reach, f"the language model has {needs}")
+    return by_blocks(block, query, key, value, varlen_mask, f"the language model has {needs}")
 
 
 for _stock, _make_mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):

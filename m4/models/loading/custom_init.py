@@ -28,7 +28,7 @@ def is_under_way() -> bool:
 
 
 def initialize_stock_parts(model: PreTrainedModel) -> None:
-    """In a rehearsal, give what is built so far the values that it has in the stock model."""
+    """While the twin is built, give what is built so far the values that it has in the stock model."""
     if (seed := _SEED.get()) is not None:
         initialization.initialize(model, seed, connector_names(model).__contains__)
 
@@ -45,7 +45,7 @@ def _initialize_as_constructed(model: PreTrainedModel, names: set[str], seed: in
     config = deepcopy(model.config)
     # As everywhere in transformers, a class's own _init_weights has the last word.
     hooked = not type(model)._init_weights.__module__.startswith("m4.")
-    with initialization.plainly(seed, "architecture"), _rehearsing(config.text_config, seed):
+    with initialization.plainly(seed, "architecture"), _as_twin(config.text_config, seed):
         with torch.device("meta"):
             encoder = vision.build_encoder(config.vision_config, torch.float32)
         twin = type(model)(config, vision_model=encoder)
@@ -60,7 +60,7 @@ def _unset(model: PreTrainedModel) -> set[str]:
 
 
 @contextmanager
-def _rehearsing(text_config: Any, seed: int) -> Iterator[None]:
+def _as_twin(text_config: Any, seed: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_SEED.reset, _SEED.set(seed))
         stack.enter_context(language_models_built_in(text_config, partial(torch.device, "meta")))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from m4.data.batching.row_stream import describe_skips
+from m4.data.batching.slot import describe_skips
 from m4.data.source import source_names
 from m4.errors import UsageError, some_of
 from m4.training.callbacks import Callback

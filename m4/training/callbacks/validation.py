@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from m4.data.batching.loader import sample_records
-from m4.data.batching.packing import Packer, Piece, Row
-from m4.data.batching.row_stream import describe_skips
+from m4.data.batching.packing import Chunk, Packer, Row
+from m4.data.batching.slot import describe_skips
 from m4.data.batching.tally import Tally
 from m4.data.dataset import Dataset, Skip
 from m4.data.document import Document
@@ -140,9 +140,9 @@ class Validator(Collective):
     def _rows(self, documents: Sequence[Document | None]) -> Iterator[Row]:
         mine = islice(zip(self._held_out[0], documents, strict=True), ranks.rank(), None, ranks.world_size())
 
-        def draw(row: Row) -> list[Piece] | None:
+        def draw(row: Row) -> list[Chunk] | None:
             for (source, address, sample), document in mine:
-                return packer.pieces(lambda: document, source, address, sample.origin, row) if document else []  # noqa: B023
+                return packer.chunks(lambda: document, source, address, sample.origin, row) if document else []  # noqa: B023
             return None
 
         packer = Packer(self.collate.encoder, draw)

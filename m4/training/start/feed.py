@@ -5,7 +5,7 @@ from itertools import islice
 
 from m4.checkpoints.checkpoint import Progress
 from m4.config.settings import RunSettings
-from m4.data.batching.row_stream import Feed
+from m4.data.batching.slot import Feed
 from m4.data.dataset import Dataset
 from m4.data.document import Document
 from m4.data.sampling.augmentation import Augmentation

@@ -102,8 +102,8 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
     encoder: DocumentEncoder = family.collator(run.data.train).encoder
 
     def encode(document: Document) -> None:
-        if (piece := encoder.pieces(document)[0]).images:
-            encoder.decoded(piece)
+        if (chunk := encoder.chunks(document)[0]).images:
+            encoder.decoded(chunk)
 
     if start.checkpoint is None and not encoder.takes_videos:
         ranks.on_main(lambda: _refuse_videos(start.datasets + start.validation, family))

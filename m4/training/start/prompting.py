@@ -6,7 +6,7 @@ from itertools import islice
 
 from m4.config.settings import RunSettings
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.row_stream import Feed
+from m4.data.batching.slot import Feed
 from m4.data.document import Document, Picture
 from m4.errors import UsageError
 from m4.families import Family

@@ -42,7 +42,7 @@ class Reference:
         optimizer = torch.optim.AdamW(weights, settings.lr, (settings.adam_beta1, settings.adam_beta2), weight_decay=0)
         width, steps = settings.global_batch_size, []
         assert settings.steps
-        rows = self.preview.rows(width * settings.steps, lanes=width)
+        rows = self.preview.rows(width * settings.steps, slots=width)
         for start in range(0, len(rows), width):
             loss = self.backward(rows[start : start + width])
             steps.append((loss, float(torch.nn.utils.clip_grad_norm_(weights, settings.max_grad_norm))))

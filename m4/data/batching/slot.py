@@ -1,4 +1,4 @@
-"""A lane makes one row of every step. Lanes are dealt to whatever ranks and workers exist, so those change nothing."""
+"""A slot makes one row of every step. Slots are dealt to whatever ranks and workers exist, so those change nothing."""
 
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from m4.data.batching.encoding import DocumentEncoder
-from m4.data.batching.packing import LOOKAHEAD, Packer, Piece, Row
+from m4.data.batching.packing import LOOKAHEAD, Chunk, Packer, Row
 from m4.data.dataset import DATA_VERSION, Dataset, Shard, Skip
 from m4.data.document import Document, Picture
 from m4.data.sampling.augmentation import Augmentation
@@ -29,7 +29,7 @@ def describe_skips(skips: list[Skip]) -> str:
 
 
 def records_done(cursor: Cursor) -> int:
-    """Those that a lane has drawn, and of which no piece waits to be packed."""
+    """Those that a slot has drawn, and of which no chunk waits to be packed."""
     return cursor["draws"] - len({tuple(entry[:-1]) for entry in cursor["pending"]})
 
 
@@ -39,7 +39,7 @@ class Feed:
 
     datasets: list[Dataset]
     seed: int
-    lanes: int
+    slots: int
     # Without them, the sources go round for ever.
     epochs: Epochs | None = None
     augmentation: Augmentation | None = None
@@ -49,13 +49,13 @@ class Feed:
     def _shuffles(self) -> list[Shuffle]:
         return [Shuffle(dataset, (self.seed, source)) for source, dataset in enumerate(self.datasets)]
 
-    def stream(self, source: int, lane: int, cursor: list[int] | None) -> Any:
+    def stream(self, source: int, slot: int, cursor: list[int] | None) -> Any:
         dataset = self.datasets[source]
         if self.epochs:
-            return EvenStream(self._shuffles[source], self.epochs, source, lane, self.lanes, cursor)
+            return EvenStream(self._shuffles[source], self.epochs, source, slot, self.slots, cursor)
         if self.data_version == 1 or _is_one_small_file(dataset):
-            return Stream(dataset, (self.seed, source), lane, self.lanes, cursor)
-        return DealtStream(self._shuffles[source], lane, self.lanes, cursor)
+            return Stream(dataset, (self.seed, source), slot, self.slots, cursor)
+        return DealtStream(self._shuffles[source], slot, self.slots, cursor)
 
 
 def _is_one_small_file(dataset: Dataset) -> bool:
@@ -78,7 +78,7 @@ def _light(document: Document, shard: Shard, record: int) -> Document:
     return replace(document, parts=tuple(parts)) if len(document.images) <= MOST_IMAGES_READ_AGAIN else document
 
 
-class Lane:
+class BatchSlot:
     def __init__(self, feed: Feed, encoder: DocumentEncoder, index: int, cursor: Cursor | None) -> None:
         assert isinstance(encoder.settings, DataSettings)
         self.feed, self.index = feed, index
@@ -89,27 +89,27 @@ class Lane:
         self.packer = Packer(encoder, self._draw)
         for (source, *place), entries in groupby(cursor["pending"] if cursor else [], key=lambda entry: entry[:-1]):
             address, numbers = Address(*place), [entry[-1] for entry in entries]
-            pieces = self._read(source, address, feed.datasets[source].shard(address.shard), Row())
-            self.packer.pending += [piece for piece in pieces if piece.number in numbers]
+            chunks = self._read(source, address, feed.datasets[source].shard(address.shard), Row())
+            self.packer.pending += [chunk for chunk in chunks if chunk.number in numbers]
 
     @property
     def cursor(self) -> Cursor:
-        """Enough to go on from here: where each stream stands, and which pieces wait to be packed."""
+        """Enough to go on from here: where each stream stands, and which chunks wait to be packed."""
         return {
             "draws": self.draws,
             "streams": [stream.cursor for stream in self.streams],
-            "pending": [[piece.source, *astuple(piece.address), piece.number] for piece in self.packer.pending],
+            "pending": [[chunk.source, *astuple(chunk.address), chunk.number] for chunk in self.packer.pending],
         }
 
     def next_row(self) -> Row:
         """Empty once the epochs are over."""
         row, epochs = self.packer.next_row(), self.feed.epochs
-        if epochs and epochs.records // self.feed.lanes - self.draws < LOOKAHEAD:
+        if epochs and epochs.records // self.feed.slots - self.draws < LOOKAHEAD:
             # Or bad records at the very end would be a step of their own, with nothing to learn.
-            self.packer.skip_to_a_good_piece(row)
+            self.packer.skip_to_a_good_chunk(row)
         return row
 
-    def _draw(self, row: Row) -> list[Piece] | None:
+    def _draw(self, row: Row) -> list[Chunk] | None:
         if len(row.skips) > MAX_SKIPS_FOR_A_ROW:
             raise UsageError(f"{len(row.skips)} records were bad before one row was full:{describe_skips(row.skips)}")
         weights = np.cumsum(self._records_left(self.feed.epochs) if self.feed.epochs else self.weights)
@@ -130,9 +130,9 @@ class Lane:
                 stream.next_epoch()
         return [stream.left for stream in self.streams]
 
-    def _read(self, source: int, address: Address, shard: Shard, row: Row) -> list[Piece]:
+    def _read(self, source: int, address: Address, shard: Shard, row: Row) -> list[Chunk]:
         def read() -> Document:
             document, augmentation = _light(shard.read(address.record), shard, address.record), self.feed.augmentation
             return augmentation(document, source, address) if augmentation else document
 
-        return self.packer.pieces(read, source, address, shard.origin(address.record), row)
+        return self.packer.chunks(read, source, address, shard.origin(address.record), row)
