@@ -62,12 +62,3 @@ def parameters_held_in(module: torch.nn.Module, kind: type) -> Iterator[None]:
         yield
     finally:
         module._parameters = plain
-
-
-def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """It has no gradient."""
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

@@ -35,7 +35,6 @@ from m4.models.layout import Layout, lay_out
 from m4.models.loading import custom_init
 from m4.models.loading.resolve import resolve
 from m4.models.padded_inputs import drop_implied_masks
-from m4.models.products import faster_products
 from m4.models.uncached_generation import generate_without_cache
 
 logger = logging.getLogger(__name__)
@@ -85,10 +84,9 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         raise UsageError("Use m4.smart_tokenizer_and_embedding_resize, which keeps the pretrained rows apart.")
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with faster_products(self):
-            if self._passes_images_on and self.cache_is_sound:
-                return super().generate(*args, **kwargs)
-            return generate_without_cache(self, *args, **kwargs)
+        if self._passes_images_on and self.cache_is_sound:
+            return super().generate(*args, **kwargs)
+        return generate_without_cache(self, *args, **kwargs)
 
     @property
     def base_model(self) -> Any:

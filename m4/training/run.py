@@ -20,7 +20,6 @@ from m4.families.quantization import places_of, quantizable, quantize
 from m4.models.attention import kernel
 from m4.models.language.context import context_length
 from m4.models.parts import trainable
-from m4.models.products import faster_products
 from m4.parallel import launch, ranks
 from m4.parallel.ddp import ReplicatedEngine
 from m4.parallel.engine import Engine
@@ -93,7 +92,6 @@ def train(run: RunSettings, callbacks: Sequence[Callback] = (), build: FamilyBui
         ranks.on_main(lambda: record_status(folder, None))
         trainer = _assemble(run, start, build, stop, device, dtype, zero_config)
         stack.callback(trainer.engine.close)
-        stack.enter_context(faster_products(trainer.model))
         trainer.start(stack)
         with nullcontext() if saves_memory else freed_tensors_reused(device):
             status = trainer.train()

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m4.errors import UsageError
-from m4.models.products import linear
 
 # (input, pretrained weight, pretrained bias, outputs of the added rows) -> anything
 Reduction = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Any]
@@ -137,7 +136,7 @@ class DecoupledLinear(nn.Linear):
         added = self.additional_fc(input) if self.out_additional_features else None
         if reduction is not None:
             return reduction(input, self.weight, self.bias, added)
-        pretrained = linear(input, self.weight, self.bias)
+        pretrained = F.linear(input, self.weight, self.bias)
         return pretrained if added is None else torch.cat([pretrained, added], dim=-1)
 
     def extra_repr(self) -> str:
