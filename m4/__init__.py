@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         smart_tokenizer_and_embedding_resize as smart_tokenizer_and_embedding_resize,
     )
     from m4.models.vloom import VLOOMForCausalLM as VLOOMForCausalLM
+    from m4.objectives import Objective as Objective
     from m4.processing.processor import VLOOMProcessor as VLOOMProcessor
     from m4.training.api import train as train
     from m4.training.callbacks import Callback as Callback
@@ -24,6 +25,7 @@ _HOMES = {
     "Callback": "m4.training.callbacks",
     "DecoupledEmbedding": "m4.models.language.decoupled",
     "DecoupledLinear": "m4.models.language.decoupled",
+    "Objective": "m4.objectives",
     "VLOOMConfig": "m4.models.config",
     "VLOOMForCausalLM": "m4.models.vloom",
     "VLOOMPreTrainedModelBase": "m4.models.base",

@@ -173,6 +173,7 @@ class RunSettings(Settings):
             "model.architecture": self.model.architecture,
             "model.connector": self.model.connector,
             "data.augment": self.data.augment,
+            "train.objective": self.train.objective,
             "train.optimizer": self.train.optimizer,
             **{f"train.callbacks.{index}.class": entry.kind for index, entry in enumerate(self.train.callbacks)},
         }

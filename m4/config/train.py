@@ -27,15 +27,21 @@ _TASK_METRICS = {
 }
 
 
-def _optimizer(value: Any) -> str:
-    if isinstance(value, str) and ":" not in value:
-        if value not in _OPTIMIZERS:
+def _one_of_or_code(names: tuple[str, ...], example: str) -> PlainValidator:
+    def checked(value: Any) -> str:
+        if not isinstance(value, str) or ":" in value:
+            return Code.of(value)
+        if value not in names:
             raise ValueError(
-                f"{value!r} is not one of {', '.join(_OPTIMIZERS)}, nor a class named as in torch.optim:SGD."
-                + suggestion(value, _OPTIMIZERS)
+                f"{value!r} is not one of {', '.join(names)}, nor a class named as in {example}."
+                + suggestion(value, names)
             )
         return value
-    return Code.of(value)
+
+    return PlainValidator(checked)
+
+
+_AS_TEXT = WithJsonSchema({"type": "string"})
 
 
 class CallbackSettings(Settings):
@@ -86,7 +92,11 @@ class TrainSettings(Settings):
     peak_tflops: PositiveFloat | None = None
     """One device's peak, for `mfu`. Default: the stated one of a well-known card in bf16, or else a measured rate."""
 
-    optimizer: Annotated[str, PlainValidator(_optimizer), WithJsonSchema({"type": "string"})] = "adamw"
+    objective: Annotated[str, _one_of_or_code(("sft",), "mine.py:Focal"), _AS_TEXT] = "sft"
+    """What is minimised: `sft`, the cross-entropy of the learned tokens, or a subclass of `m4.Objective`."""
+    objective_params: JsonParams = {}
+    """Keywords of that class's constructor."""
+    optimizer: Annotated[str, _one_of_or_code(_OPTIMIZERS, "torch.optim:SGD"), _AS_TEXT] = "adamw"
     """`adamw`, `adamw_8bit`, `muon`, or a `torch.optim.Optimizer` class."""
     optimizer_params: JsonParams = {}
     """Keywords of its constructor, as in `{momentum: 0.9}`."""
@@ -119,7 +129,7 @@ class TrainSettings(Settings):
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm; 0 is no clipping."""
     z_loss: NonNegativeFloat = 0.0
-    """Weight of the squared log of the softmax's denominator. IDEFICS used 1e-3."""
+    """Under `sft`, the weight of the squared log of the softmax's denominator. IDEFICS used 1e-3."""
 
     validate_every: PositiveInt | None = None
     """Steps between validations. Default: `save_every`. The last step always has one."""
@@ -171,6 +181,10 @@ class TrainSettings(Settings):
     def _consistent(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("Set one of train.steps and train.epochs.")
+        if self.has_own_objective and self.z_loss:
+            raise ValueError("train.z_loss belongs to sft, and a train.objective of your own would not use it.")
+        if self.objective_params and not self.has_own_objective:
+            raise ValueError("sft takes no objective_params.")
         if "lr" in self.optimizer_params:
             raise ValueError("The rate follows a schedule: set train.lr, not optimizer_params.lr.")
         if not self.zero_stage and (self.offload_optimizer or self.deepspeed):
@@ -187,6 +201,10 @@ class TrainSettings(Settings):
         """The peak rate of `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
         rates = getattr(self, f"{part}_lr"), self.language_lr if part == "lm_head" else None, self.lr
         return next(rate for rate in rates if rate is not None)
+
+    @property
+    def has_own_objective(self) -> bool:
+        return isinstance(self.objective, Code)
 
     @property
     def watched_metric(self) -> str:

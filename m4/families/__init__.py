@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.settings import RunSettings
 from m4.data.batching.collate import Batch, Collator
+from m4.data.batching.encoding import DocumentEncoder
 from m4.data.batching.tally import Tally
 from m4.data.source import SourceSettings
 from m4.families.flops import Flops
-from m4.inference.predictor import Predictor
-from m4.parallel.engine import Losses
-from m4.training.callbacks import Callback
+from m4.models.language.loss import Reduction, Scores
 
 
 class Family(Protocol):
@@ -25,16 +24,17 @@ class Family(Protocol):
     def model(self) -> Any: ...
 
     @property
+    def encoder(self) -> DocumentEncoder: ...
+
+    @property
     def has_own_code(self) -> bool:
         """If so, a result may depend on which rows share a micro-batch, and any weight may go unused in one."""
 
     def collator(self, sources: list[SourceSettings]) -> Collator:
         """It encodes documents and collates rows, in the loader's workers."""
 
-    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
-        """Call the engine's `wrapped` model on a batch on the device. The objective is a sum over `learned_tokens`."""
-
-    def predictor(self, device: torch.device) -> Predictor: ...
+    def score(self, batch: Batch, reduction: Reduction) -> Scores:
+        """Run the model on a batch that is on its device, and reduce the logits that predict the learned tokens."""
 
     def part_of(self, name: str) -> str:
         """Whose rate a parameter has: `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
@@ -48,7 +48,8 @@ class Family(Protocol):
     def flops(self, tally: Tally) -> Flops:
         """What this rank's step has cost."""
 
-    def callbacks(self) -> list[Callback]: ...
+    def after_step(self) -> None:
+        """The host has waited for the device by now."""
 
     def describe(self, folder: Path, prompt_form: str) -> None:
         """Write the files that make a model's folder of its weights. It is trained on `chat` or `plain` prompts."""

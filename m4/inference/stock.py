@@ -25,8 +25,12 @@ def predictor_for(
 ) -> Predictor:
     """For a model of either family."""
     if is_stock(model):
-        return StockPredictor(model, StockEncoder(StockProcessor.of_model(processor, model.config), settings), device)
-    return Predictor(model, DocumentEncoder(processor, settings), device)
+        return predictor_with(model, StockEncoder(StockProcessor.of_model(processor, model.config), settings), device)
+    return predictor_with(model, DocumentEncoder(processor, settings), device)
+
+
+def predictor_with(model: Any, encoder: DocumentEncoder, device: torch.device | None) -> Predictor:
+    return (StockPredictor if isinstance(encoder, StockEncoder) else Predictor)(model, encoder, device)
 
 
 class StockPredictor(Predictor):

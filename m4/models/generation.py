@@ -1,6 +1,7 @@
 """Carrying images through transformers' generation loop: encoded once, seen by every new token."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from m4.compat.transformers import CACHE
-from m4.devices import without_planned_attention
+from m4.devices import send, without_planned_attention
 from m4.errors import UsageError
 from m4.models.fusion.base import NO_IMAGE
 from m4.models.language.decoupled import check_token_ids
 from m4.models.language.exact import in_fp32
 from m4.models.language.traits import MISFITS, probing
+from m4.models.layout import Layout, lay_out
 from m4.models.loading import shards
 from m4.models.padded_inputs import drop_implied_masks
 from m4.parallel import ranks
@@ -100,4 +102,11 @@ class ImageGenerationMixin(GenerationMixin):
         length, cache = inputs["input_ids"].shape[1], inputs.get(CACHE)
         end = max(input_ids.shape[1], length + (0 if cache is None else int(cache.get_seq_length())))
         columns = torch.arange(end - length, end, device="cpu")
-        return inputs | {"image_index": self.fusion.continued(image_index.cpu(), input_ids, columns)}
+        index, positions = self.fusion.continued(image_index.cpu(), input_ids, columns), inputs.get("position_ids")
+        if positions is None:
+            found = lay_out(self.fusion, inputs["input_ids"], inputs.get("attention_mask"), None, None, cache, index)
+            # The prompt's images are encoded already, and an <image> that the model writes stands for none.
+            layout = replace(found, image_tokens=0)
+        else:
+            layout = Layout(self.fusion.places(index), position_ids=positions)
+        return inputs | {"layout": send(layout, input_ids.device)}

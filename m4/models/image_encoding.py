@@ -54,7 +54,7 @@ class ImageEncodingMixin:
         """Encode the images, and say for each token which image it sees, or which vector replaces it."""
         ids, real = input_ids.cpu(), real.cpu()
         given = ImageInputs(self.config, self._unpadded(pixel_values, ids, real), image_grids, frame_times)
-        images = self._encode(given, int(((ids == self.config.image_token_id) & real).sum()), cache)
+        images = self.image_features_of(given, int(((ids == self.config.image_token_id) & real).sum()), cache)
         return images, self.fusion.index(ids, real, starts.cpu(), cache)
 
     def _unpadded(self: Any, pixel_values: Tensor | None, input_ids: Tensor, real: Tensor | None) -> Tensor | None:
@@ -63,7 +63,9 @@ class ImageEncodingMixin:
         is_image = (input_ids == self.config.image_token_id) & real
         return without_padding_images(pixel_values, is_image, self.config.image_seq_len)
 
-    def _encode(self: Any, given: ImageInputs, image_tokens: int, cache: Cache | None) -> ImageFeatures | None:
+    def image_features_of(
+        self: Any, given: ImageInputs, image_tokens: int, cache: Cache | None
+    ) -> ImageFeatures | None:
         counts = given.token_counts()
         if image_tokens != sum(counts):
             raise UsageError(

@@ -2,7 +2,8 @@
 
 import inspect
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -29,7 +30,7 @@ from m4.models.image_encoding import ImageEncodingMixin
 from m4.models.image_inputs import ImageInputs
 from m4.models.language.attention import kept_apart, takes_boundaries
 from m4.models.language.building import build_language_model
-from m4.models.language.loss import Targets, language_loss
+from m4.models.language.loss import Head, LossKeywords, score, spread
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import Layout, lay_out
 from m4.models.loading import custom_init
@@ -108,98 +109,81 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         position_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
-        loss_weights: Tensor | None = None,
-        num_items_in_batch: Tensor | float | None = None,
-        z_loss: float = 0.0,
         cache: Cache | None = None,
+        past_key_values: Cache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        vision_features: Tensor | None = None,
-        image_features: ImageFeatures | None = None,
-        image_index: Tensor | None = None,
-        layout: Layout | None = None,
-        past_key_values: Cache | None = None,
-        return_logits: bool | None = None,
         image_grids: Any = None,
         frame_times: Any = None,
+        image_features: ImageFeatures | None = None,
+        layout: Layout | None = None,
         **kwargs: Any,
     ) -> VLOOMOutput:
         """`pixel_values` are the batch's images in the order of their `<image>` tokens, without padding.
 
-        Position ids that restart mark the documents packed into a row. The loss is the sum over labels, times their
-        `loss_weights`, divided by `num_items_in_batch` (default: their number). `vision_features`, the encoder's
-        outputs, may stand in for `pixel_values`. `layout` is the collator's, and is worked out here if it is not
-        given. `image_features` and `image_index` are `generate`'s. With labels there are logits only if `return_logits`
-        says so, or by default in evaluation without gradients. `image_grids` and `frame_times` are the processor's.
+        `image_grids` and `frame_times` come with them from the processor. Position ids that restart mark the documents
+        packed into a row. `image_features` and `layout` are for a caller that has worked them out already, as
+        `generate` has. `labels` take the `LossKeywords`, and give logits only with `return_logits`, or by default in
+        evaluation without gradients.
         """
-        cache = past_key_values if cache is None else cache
+        cache, for_loss = past_key_values if cache is None else cache, LossKeywords.taken_from(kwargs)
         drop_implied_masks(kwargs)
-        kernel.check(input_ids.device)
-        if return_logits is None:
-            return_logits = layout is None and not self.training and not torch.is_grad_enabled()
         if layout is None:
-            layout = self._lay_out(input_ids, attention_mask, position_ids, labels, cache, image_index)
-        if image_index is None:
-            pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
-            given = pixel_values if vision_features is None else vision_features
-            image_inputs = ImageInputs(
-                self.config, given, image_grids, frame_times, are_features=vision_features is not None
+            layout = send(
+                lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache), input_ids.device
             )
-            image_features = self._encode(image_inputs, layout.image_tokens, cache)
+        if image_features is None:
+            pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
+            images = ImageInputs(self.config, pixel_values, image_grids, frame_times)
+            image_features = self.image_features_of(images, layout.image_tokens, cache)
+        kwargs |= {"attention_mask": attention_mask, "use_cache": use_cache} | ({} if cache is None else {CACHE: cache})
 
-        inputs = self.fusion.join(self.language_model, input_ids, image_features, layout.places)
-        if labels is not None and use_cache is None:
-            use_cache = False
-        inputs |= {"attention_mask": attention_mask, "position_ids": layout.position_ids, "use_cache": use_cache}
-        inputs |= kwargs if cache is None else kwargs | {CACHE: cache}
-
-        with self._attention(layout, inputs, for_loss=labels is not None) as keywords:
+        losses: dict[str, Any] = {}
+        with self.language_inputs(input_ids, image_features, layout, for_loss=labels is not None, **kwargs) as inputs:
             if labels is None:
                 kept = self.fusion.logits_to_keep(logits_to_keep, input_ids)
-                output = self.language_model(**inputs | keywords, logits_to_keep=kept)
-                result = {"logits": output.logits}
+                output = self.language_model(**inputs, logits_to_keep=kept)
             else:
-                assert layout.learned is not None and layout.predicting is not None
-                targets = Targets(
-                    labels,
-                    layout.learned,
-                    layout.predicting,
-                    loss_weights,
-                    num_items_in_batch,
-                    self.config.num_tokens,
-                    z_loss,
-                )
-                output, result = language_loss(
-                    self.language_model,
-                    inputs | keywords,
-                    targets,
-                    None if return_logits else self.traits.logit_transform,
-                )
-                if return_logits:
-                    result["logits"] = output.logits
-            if "logits" in result:
-                result["logits"][..., self.config.num_tokens :] = torch.finfo(output.logits.dtype).min
+                output, losses = self._decoded_with_loss(inputs, labels, layout, for_loss)
         self.fusion.finish(inputs, layout.places, output.get(CACHE))
-        return VLOOMOutput(**result, **{name: output.get(name) for name in (CACHE, "hidden_states", "attentions")})
+
+        if (logits := losses.pop("logits", output.get("logits"))) is not None:
+            logits[..., self.config.num_tokens :] = torch.finfo(logits.dtype).min
+        others = {name: output.get(name) for name in (CACHE, "hidden_states", "attentions")}
+        return VLOOMOutput(logits=logits, **losses, **others)
+
+    @contextmanager
+    def language_inputs(
+        self, input_ids: Tensor, images: ImageFeatures | None, layout: Layout, *, for_loss: bool, **keywords: Any
+    ) -> Iterator[dict[str, Any]]:
+        """Text and images, joined. Called on them inside, the language model keeps packed documents apart."""
+        kernel.check(input_ids.device)
+        inputs = self.fusion.join(self.language_model, input_ids, images, layout.places) | keywords
+        inputs["position_ids"] = layout.position_ids
+        if for_loss and inputs.get("use_cache") is None:
+            inputs["use_cache"] = False
+        with self._attention(layout, inputs, for_loss) as boundaries:
+            yield inputs | boundaries
 
     def hides_image(self, input_ids: Tensor) -> Tensor:
         """Tokens after which the latest image is out of sight."""
         return self.fusion.hides_image(input_ids)
 
-    def _lay_out(
-        self,
-        input_ids: Tensor,
-        attention_mask: Any,
-        position_ids: Tensor | None,
-        labels: Tensor | None,
-        cache: Cache | None,
-        image_index: Tensor | None,
-    ) -> Layout:
-        if image_index is not None and position_ids is not None and labels is None:
-            # A step of generation, whose prompt was looked at when it began.
-            return send(Layout(self.fusion.places(image_index.cpu()), position_ids=position_ids), input_ids.device)
-        found = lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache, image_index)
-        return send(found, input_ids.device)
+    def _decoded_with_loss(
+        self, inputs: dict[str, Any], labels: Tensor, layout: Layout, keywords: LossKeywords
+    ) -> tuple[Any, dict[str, Any]]:
+        assert layout.learned is not None and layout.predicting is not None
+        wants_logits = keywords.return_logits
+        if wants_logits is None:
+            wants_logits = not self.training and not torch.is_grad_enabled()
+        head = Head(self.config.num_tokens, None if wants_logits else self.traits.logit_transform)
+        loss = keywords.cross_entropy(labels, layout.learned)
+        scores = score(self.language_model, head, inputs, layout.predicting, loss)
+        return scores.output, {
+            "loss": keywords.mean(scores),
+            "token_losses": spread(scores.cross_entropy, layout.learned, labels.shape),
+            "logits": scores.output.logits if wants_logits else None,
+        }
 
     def _attention(
         self, layout: Layout, inputs: dict[str, Any], for_loss: bool

@@ -14,7 +14,7 @@ from m4.devices import map_leaves
 from m4.errors import UsageError
 from m4.models.parts import trainable
 from m4.parallel import ranks
-from m4.parallel.engine import Losses, LossOf, guarded, set_rates
+from m4.parallel.engine import Losses, LossOf, Root, guarded, set_rates
 from m4.parallel.optimizer_state import placed
 
 
@@ -30,7 +30,8 @@ class ReplicatedEngine:
         if any(os.environ.get(f"ACCELERATE_USE_{plugin}") == "true" for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM")):
             raise UsageError("Launch without accelerate's DeepSpeed or FSDP plugin, and set train.zero_stage instead.")
         self.optimizer, self.max_grad_norm, self.device, self.dtype = optimizer, max_grad_norm, device, dtype
-        self.model, self.parameters = model, list(trainable(model).values())
+        self.root: nn.Module = Root(model)
+        self.parameters = list(trainable(model).values())
         for parameter in self.parameters:
             parameter.data = parameter.data.float()
         for module in model.modules():
@@ -46,13 +47,13 @@ class ReplicatedEngine:
         unused = True
         if trial:
             with self.autocast():
-                objective = trial(self.model).objective
+                objective = trial().objective
             objective.backward()
             # An encoder's pooler gets no gradient, nor may an expert.
             unused = any(ranks.gather(any(parameter.grad is None for parameter in self.parameters)))
             self.optimizer.zero_grad()
-        self.model = DistributedDataParallel(
-            self.model, broadcast_buffers=False, find_unused_parameters=unused, gradient_as_bucket_view=True
+        self.root = DistributedDataParallel(
+            self.root, broadcast_buffers=False, find_unused_parameters=unused, gradient_as_bucket_view=True
         )
 
     def autocast(self) -> torch.autocast:
@@ -60,12 +61,12 @@ class ReplicatedEngine:
 
     def evaluate(self, loss_of: LossOf) -> Losses:
         with torch.no_grad(), self.autocast():
-            return loss_of(self.model)
+            return self.root(loss_of)
 
     def accumulate(self, loss_of: LossOf, last: bool) -> Losses:
-        with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not last else nullcontext():
+        with self.root.no_sync() if isinstance(self.root, DistributedDataParallel) and not last else nullcontext():
             with self.autocast():
-                losses = loss_of(self.model)
+                losses = self.root(loss_of)
             # DDP averages over ranks.
             (guarded(losses.objective) * ranks.world_size()).backward()
         return losses
@@ -79,7 +80,7 @@ class ReplicatedEngine:
         set_rates(self.optimizer, lr_factor)
         step_unless(self.optimizer, ~norm.isfinite())
         # DDP's gradients lie in its buckets. Dropped, they would come back as a second copy.
-        self.optimizer.zero_grad(set_to_none=not isinstance(self.model, DistributedDataParallel))
+        self.optimizer.zero_grad(set_to_none=not isinstance(self.root, DistributedDataParallel))
         return norm
 
     def read(self, parameter: nn.Parameter) -> Tensor:

@@ -12,14 +12,24 @@ from torch.optim import Optimizer
 class Losses(NamedTuple):
     # What is minimised.
     objective: Tensor
-    # Each label's cross-entropy, in the shape of the batch's tokens.
-    by_token: Tensor
+    # Of each learned token.
+    cross_entropy: Tensor
     # What the model reports of itself. Whether this is None is the same on all ranks.
     scalars: dict[str, Tensor] | None = None
 
 
-# Is given the model as the engine has wrapped it.
-LossOf = Callable[[nn.Module], Losses]
+LossOf = Callable[[], Losses]
+
+
+class Root(nn.Module):
+    """What an engine wraps. All of a micro-batch's work is one call of it, however that uses the model's parts."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss_of: LossOf) -> Losses:
+        return loss_of()
 
 
 class Engine(Protocol):

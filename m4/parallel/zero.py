@@ -19,7 +19,7 @@ from m4.errors import extra
 from m4.models.loading import shards
 from m4.models.parts import trainable
 from m4.parallel import ranks
-from m4.parallel.engine import Losses, LossOf, guarded, set_rates
+from m4.parallel.engine import Losses, LossOf, Root, guarded, set_rates
 from m4.parallel.optimizer_state import placed
 from m4.parallel.zero_config import buffer_sizes
 
@@ -62,7 +62,7 @@ class ZeroEngine:
             # Again, for weights that have been added or sharded since the model was built.
             shards.declare_children(model)
         self.engine, self.sharder, _, _ = deepspeed.initialize(
-            model=model, optimizer=optimizer, config=config, dist_init_required=False
+            model=Root(model), optimizer=optimizer, config=config, dist_init_required=False
         )
         self.optimizer, self.device = self.sharder.optimizer, self.engine.device
         self._pieces = flat_pieces(self.sharder, self.stage)
@@ -73,10 +73,10 @@ class ZeroEngine:
 
     def evaluate(self, loss_of: LossOf) -> Losses:
         with torch.no_grad():
-            return loss_of(self.engine)
+            return self.engine(loss_of)
 
     def accumulate(self, loss_of: LossOf, last: bool) -> Losses:
-        losses = loss_of(self.engine)
+        losses = self.engine(loss_of)
         # DeepSpeed averages over ranks and micro-batches.
         self.engine.backward(guarded(losses.objective) * ranks.world_size() * self.accumulation)
         if not last:

@@ -18,8 +18,11 @@ from m4.families import Family, FamilyBuilder
 from m4.families.choice import build_family
 from m4.families.quantization import places_of, quantizable, quantize
 from m4.models.attention import kernel
+from m4.models.fusion.blocks import gated_blocks
 from m4.models.language.context import context_length
 from m4.models.parts import trainable
+from m4.objectives.running import losses_of
+from m4.objectives.sft import SFT
 from m4.parallel import launch, ranks
 from m4.parallel.ddp import ReplicatedEngine
 from m4.parallel.engine import Engine
@@ -29,6 +32,7 @@ from m4.training.callbacks import Callback, by_name
 from m4.training.callbacks.best import export_if_missing
 from m4.training.callbacks.cuts import Cuts
 from m4.training.callbacks.display import Display
+from m4.training.callbacks.gates import Gates
 from m4.training.callbacks.health import Health
 from m4.training.callbacks.log import RunLog
 from m4.training.callbacks.profiler import Profiler
@@ -152,7 +156,7 @@ def _assemble(
             trained = trainable(family.model)
             for name, value in unrounded(trained, originals):
                 engine.write(trained[name], value)
-    callbacks = ranks.together(lambda: _callbacks(run, start, family.callbacks(), stop))
+    callbacks = ranks.together(lambda: _callbacks(run, start, family, stop))
     if checkpoint:
         checkpoint.restore(family.model, engine)
         for name, callback in by_name(callbacks).items():
@@ -161,7 +165,7 @@ def _assemble(
     if run.train.compile:
         compile_blocks(family.blocks())
     identity = start.identity | preflight.lengths_of(run)
-    return Trainer(run, family, engine, device, feed, progress, rates, callbacks, identity)
+    return Trainer(run, family, start.objective, engine, device, feed, progress, rates, callbacks, identity)
 
 
 def _engine(
@@ -179,17 +183,17 @@ def _engine(
     engine = ReplicatedEngine(model, optimizer, run.train.max_grad_norm, device, dtype)
     if ranks.world_size() > 1:
         blank = send(family.collator(run.data.train)([]), device)
-        engine.replicate(None if family.has_own_code else partial(family.loss, batch=blank, learned_tokens=1))
+        engine.replicate(None if family.has_own_code else partial(losses_of, SFT(), family, blank))
     return engine
 
 
-def _callbacks(run: RunSettings, start: preflight.Start, own: list[Callback], stop: StopRequests) -> list[Callback]:
+def _callbacks(run: RunSettings, start: preflight.Start, family: Family, stop: StopRequests) -> list[Callback]:
     """Those that add to the metrics come before those that write them, and those that may end the run come last."""
     folder, main, validation = Path(run.train.output_dir), ranks.is_main(), start.validation
     log = RunLog(folder, start.step) if main else None
     callbacks = [
         Profiler() if main else None,
-        *own,
+        Gates(family.model) if gated_blocks(family.model) else None,
         Validator(validation, log) if validation else None,
         TaskScore(validation) if run.train.validation_task else None,
         *start.callbacks,

@@ -16,10 +16,13 @@ from m4.data.batching.loader import BatchSlots, Loader
 from m4.data.batching.slot import Feed, records_done
 from m4.data.batching.tally import Tally, mean
 from m4.data.source import source_names
-from m4.devices import send_ahead
+from m4.devices import send, send_ahead
 from m4.families import Family
+from m4.objectives import Objective
+from m4.objectives.running import losses_of
+from m4.objectives.sft import SFT
 from m4.parallel import ranks
-from m4.parallel.engine import Engine
+from m4.parallel.engine import Engine, Losses
 from m4.training.memory import peak_gib
 from m4.training.scalars import Scalars
 from m4.training.schedule import Schedule
@@ -30,6 +33,7 @@ from m4.training.speed import Rates
 class Stepper:
     settings: RunSettings
     family: Family
+    objective: Objective
     engine: Engine
     device: torch.device
     feed: Feed
@@ -50,6 +54,10 @@ class Stepper:
     @property
     def step(self) -> int:
         return self.progress.step
+
+    def evaluate(self, batch: Batch) -> Losses:
+        """A micro-batch's cross-entropy, without gradients. Every rank calls this."""
+        return self.engine.evaluate(lambda: losses_of(SFT(), self.family, send(batch, self.device)))
 
     def _step(self, loader: Loader) -> dict[str, Any]:
         """Returns the step's metrics."""
@@ -76,6 +84,7 @@ class Stepper:
             waited += time.perf_counter() - asked if torch.cuda.current_stream().query() else 0
         # The step's one wait for the device.
         *own, norm = results.tolist()
+        self.family.after_step()
 
         self._note(tally, updated=math.isfinite(norm))
         if math.isfinite(norm):
@@ -110,10 +119,13 @@ class Stepper:
         # Seeded afresh, dropout needs no saved state to resume exactly.
         self._seed(ranks.rank())
         sums = torch.zeros(len(self.feed.datasets) + 1, dtype=torch.float64, device=self.device)
+        (count,) = ranks.summed([sum(map(self.objective.count, batches))]).tolist()
         for number, batch in enumerate(send_ahead(batches, self.device), 1):
-            loss_of = partial(self.family.loss, batch=batch, learned_tokens=learned_tokens)
+            loss_of = partial(losses_of, self.objective, self.family, batch, count, learned_tokens)
             losses = self.engine.accumulate(loss_of, last=number == len(batches))
-            sums += torch.cat([batch.losses_by_source(losses.by_token), losses.objective.detach().double().view(1)])
+            sums += torch.cat(
+                [batch.losses_by_source(losses.cross_entropy), losses.objective.detach().double().view(1)]
+            )
             scalars.add(losses, batch)
         return sums
 
@@ -130,7 +142,9 @@ class Stepper:
 
     def _loader(self) -> Loader:
         settings, cursors, on_gpu = self.settings.train, self.progress.cursors, self.device.type == "cuda"
-        groups = settings.micro_batches(ranks.rank(), ranks.world_size(), fixed=self.family.has_own_code)
+        groups = settings.micro_batches(
+            ranks.rank(), ranks.world_size(), fixed=self.family.has_own_code or settings.has_own_objective
+        )
         starts = {slot: cursors[slot] if cursors else None for group in groups for slot in group}
         slots = BatchSlots(self.feed, self.family.collator(self.settings.data.train), starts, groups)
         workers = self.settings.data.workers

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from m4.data.batching.loader import Loader
-from m4.devices import send
 from m4.errors import UsageError, first_line
+from m4.inference.predictor import Predictor
+from m4.inference.stock import predictor_with
 from m4.parallel import ranks
 from m4.training.callbacks import Callback, Collective, by_name
 from m4.training.callbacks.named import check_state
@@ -43,7 +43,11 @@ class Trainer(Stepper):
 
     @property
     def processor(self) -> Any:
-        return self.family.predictor(self.device).encoder.processor
+        return self.family.encoder.processor
+
+    @property
+    def predictor(self) -> Predictor:
+        return predictor_with(self.model, self.family.encoder, self.device)
 
     @property
     def is_main(self) -> bool:
@@ -167,9 +171,8 @@ class Trainer(Stepper):
         """Whether a micro-batch that had a finite loss still has one."""
         if self._good_batch is None:
             return False
-        loss_of = partial(self.family.loss, batch=send(self._good_batch, self.device), learned_tokens=1)
         with self.evaluating():
-            losses = self.engine.evaluate(loss_of)
+            losses = self.evaluate(self._good_batch)
         return not ranks.highest([not losses.objective.isfinite().item()])[0]
 
     def _save_after(self, error: Exception) -> None:

@@ -92,7 +92,8 @@ def test_collating_keeps_every_token_label_and_image(lengths, side, fixed, packs
     assert inputs["input_ids"][real].tolist() == [token for s in segments for token in s.ids]
     assert inputs["position_ids"][real].tolist() == [n for s in segments for n in range(len(s.ids))]
     assert (inputs["labels"][real] != -100).tolist() == [flag for s in segments for flag in s.learned]
-    assert (inputs["labels"][~real] == -100).all() and (inputs["loss_weights"][real] == 0.5).all()
+    assert (inputs["labels"][~real] == -100).all() and batch.weights.tolist() == [0.5] * len(batch.targets)
+    assert batch.targets.tolist() == [token for s in segments for token in s.ids[s.learned]]
     assert pictures == [view.tolist() for s in segments if s.pixels is not None for view in s.pixels]
     assert 3 * len(pictures) == torch.sum(inputs["input_ids"] == PROCESSOR.image_token_id)
     assert fixed in (None, real.shape[1]) and real[:, 0 if side == "right" else -1].all()

@@ -133,10 +133,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(
 def test_a_bad_last_batch_fails_the_run_but_its_sound_weights_are_saved(config, tmp_path, monkeypatch, capsys):
     class Poison(m4.Callback):
         def before_step(self, run):
-            run.settings.train.z_loss = float("inf") if run.step == 10 else 0
-
-        def on_step(self, run, metrics):
-            run.settings.train.z_loss = 0
+            run.objective.z_loss = float("inf") if run.step == 10 else 0
 
     with pytest.raises(UsageError, match="not finite in step 10"):
         m4.train(config, callbacks=[Poison()])

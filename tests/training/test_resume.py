@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from m4 import VLOOMForCausalLM
 from m4.checkpoints import tensor_store
-from m4.families.composed.family import Composed
+from m4.objectives.sft import SFT
 from m4.training.folder import final_model
 from m4.training.trainer import Trainer
 from tests.runs import column, launcher, metrics, started, train, vloom, wait_until, write_documents
@@ -155,14 +155,13 @@ def test_going_back_to_a_step_and_skipping_batches_happens_once(config, tmp_path
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_a_non_finite_loss_reaches_neither_weights_nor_checkpoints(config, tmp_path, monkeypatch, capsys, poison):
-    loss, poisoned = Composed.loss, range(8, 12)
+    loss, poisoned = SFT.loss, range(8, 12)
     calls = iter(range(10**6))
 
-    def sometimes_poisoned(family, wrapped, **others):
-        changes = {"z_loss": poison} if next(calls) in poisoned else {}
-        return loss(family, lambda **inputs: wrapped(**inputs | changes), **others)
+    def sometimes_poisoned(objective, policy, batch):
+        return loss(SFT(poison) if next(calls) in poisoned else objective, policy, batch)
 
-    monkeypatch.setattr(Composed, "loss", sometimes_poisoned)
+    monkeypatch.setattr(SFT, "loss", sometimes_poisoned)
     lines = train(config, tmp_path / "run", "train.steps=4", "train.save_every=1")
     assert [norm is None for norm in column(lines, "grad_norm")] == [False, False, True, False]
     for kind in ("weights", "exp_avg", "exp_avg_sq"):

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
+from transformers import PreTrainedConfig
 
 from m4.config.file import load_run
 from m4.data.batching.collate import Collator
-from m4.parallel.engine import Losses
+from m4.models.language.loss import Scores
 from m4.training.callbacks import Callback
 from m4.training.preview import Preview
 from m4.training.run import train
@@ -71,14 +71,13 @@ class Bigrams:
     def __init__(self, run, dtype, checkpoint):
         self.run, self.encoder = run, Preview(run).encoder
         self.model = nn.Embedding.from_pretrained(torch.zeros(302, 302), freeze=False)
+        self.model.config = PreTrainedConfig()
 
     def collator(self, sources):
         return Collator(self.encoder, self.run.data, sources)
 
-    def loss(self, wrapped, batch, learned_tokens):
-        logits, labels = wrapped(batch.inputs["input_ids"][:, :-1]), batch.inputs["labels"][:, 1:]
-        losses = F.pad(F.cross_entropy(logits.mT, labels, reduction="none"), (1, 0))
-        return Losses(losses.sum() / learned_tokens, losses.detach())
+    def score(self, batch, reduction):
+        return Scores(*reduction.of_logits(self.model(batch.inputs["input_ids"].flatten()[batch.learned - 1])))
 
     def part_of(self, name):
         return "language"
@@ -89,8 +88,8 @@ class Bigrams:
     def flops(self, tally):
         return 0, 0
 
-    def callbacks(self):
-        return []
+    def after_step(self):
+        pass
 
     def describe(self, folder, prompt_form):
         (folder / "about.txt").write_text("bigrams")

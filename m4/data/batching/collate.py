@@ -24,14 +24,17 @@ class Batch:
     # The model's keywords, but for the images.
     inputs: dict[str, Any]
     images: ImageBytes | None
-    # The source of each token, and -1 for padding.
+    # For each learned token: its id, its source, that source's `loss_weight`, and its number through all rows.
+    targets: Tensor
     sources: Tensor
+    weights: Tensor
+    learned: Tensor
     tally: Tally
 
-    def losses_by_source(self, token_losses: Tensor) -> Tensor:
-        sums = token_losses.new_zeros(len(self.tally.epochs), dtype=torch.float64)
-        counted = token_losses.double().masked_fill(self.sources < 0, 0)
-        return sums.index_add_(0, self.sources.clamp(min=0).flatten(), counted.flatten())
+    def losses_by_source(self, losses: Tensor) -> Tensor:
+        """From those of the learned tokens."""
+        sums = losses.new_zeros(len(self.tally.epochs), dtype=torch.float64)
+        return sums.index_add_(0, self.sources, losses.double())
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,26 @@ class Collator:
         inputs: dict[str, Any] = {name: torch.from_numpy(values) for name, values in tokens.items()}
         if self.lay_out:
             inputs["layout"] = self.lay_out(**inputs)
-        if any(source.loss_weight != 1 for source in self.sources):
-            inputs["loss_weights"] = torch.tensor([source.loss_weight for source in self.sources])[
-                torch.from_numpy(sources)
-            ]
         views = [view for line in lines for segment in line if segment.pixels is not None for view in segment.pixels]
         times = [time for line in lines for segment in line for time in segment.times]
         images = ImageBytes.of(views, times, hashed=self.hashes_images) if views else None
-        return Batch(inputs, images, torch.from_numpy(sources), self._tally(rows, sources, tokens["labels"]))
+        return self._batch(rows, inputs, images, sources, tokens["labels"])
+
+    def _batch(
+        self,
+        rows: list[Row],
+        inputs: dict[str, Any],
+        images: ImageBytes | None,
+        sources: np.ndarray,
+        labels: np.ndarray,
+    ) -> Batch:
+        """`sources` has each token's, and -1 for padding and for a filler."""
+        learned = np.flatnonzero((sources >= 0) & (labels != IGNORE_INDEX))
+        own = sources.flat[learned]
+        weights = np.array([source.loss_weight for source in self.sources], dtype=np.float32)[own]
+        arrays = {"targets": labels.flat[learned], "sources": own, "weights": weights, "learned": learned}
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return Batch(inputs, images, **tensors, tally=self._tally(rows, sources, labels))
 
     def _lines(self, rows: list[Row]) -> list[list[Segment]]:
         """The documents of each row of the tensors."""

@@ -7,30 +7,28 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from m4.config.settings import RunSettings
 from m4.data.batching.collate import Batch, Collator
 from m4.data.batching.encoding import DocumentEncoder
+from m4.data.batching.images import ImageBytes
 from m4.data.batching.padding import padded_length
 from m4.data.batching.tally import Tally
 from m4.data.source import SourceSettings
 from m4.families.composed.feature_cache import FeatureCache, open_cache
 from m4.families.composed.start import check_reloading, original_weights
 from m4.families.flops import FlopCounter, Flops
-from m4.inference.predictor import Predictor
 from m4.models.fusion.base import Fusion
 from m4.models.fusion.blocks import gated_blocks
+from m4.models.image_inputs import ImageInputs
 from m4.models.language.attention import takes_trees
 from m4.models.language.building import decoder_layers
+from m4.models.language.loss import Head, Reduction, Scores, score
 from m4.models.language.traits import LanguageTraits
 from m4.models.layout import lay_out
 from m4.models.parts import connector_names, language_model_of, parts_of, trainable
-from m4.parallel.engine import Losses
 from m4.processing.processor import VLOOMProcessor
-from m4.training.callbacks import Callback
-from m4.training.callbacks.gates import Gates
 
 logger = logging.getLogger(__name__)
 
@@ -60,20 +58,14 @@ class Composed:
         laying_out, hashes = partial(lay_out, self._fusion(), trees=True), self._cache is not None
         return Collator(self.encoder, self.run.data, sources, self._packs, self._joins_rows, laying_out, hashes)
 
-    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
-        images: dict[str, Any] = {}
-        if batch.images and self._cache:
-            images["vision_features"] = self._cache.features(batch.images)
-            images |= batch.images.shapes(self.encoder.image_processor)
-        elif batch.images:
-            images = batch.images.inputs(self.encoder.image_processor)
-        if batch.images and self.model.training:
-            self._areas += [height * width for height, width in batch.images.grids]
-        output = wrapped(**batch.inputs, **images, num_items_in_batch=learned_tokens, z_loss=self.run.train.z_loss)
-        return Losses(output.loss, output.token_losses)
-
-    def predictor(self, device: torch.device) -> Predictor:
-        return Predictor(self.model, self.encoder, device)
+    def score(self, batch: Batch, reduction: Reduction) -> Scores:
+        model, ids, layout = self.model, batch.inputs["input_ids"], batch.inputs["layout"]
+        images = model.image_features_of(self._image_inputs(batch.images), layout.image_tokens, None)
+        head, mask = Head(model.config.num_tokens, model.traits.logit_transform), batch.inputs["attention_mask"]
+        with model.language_inputs(ids, images, layout, for_loss=True, attention_mask=mask) as inputs:
+            scores = score(model.language_model, head, inputs, layout.predicting, reduction)
+        model.fusion.finish(inputs, layout.places, None)
+        return scores
 
     def part_of(self, name: str) -> str:
         return self._parts[name]
@@ -95,9 +87,9 @@ class Composed:
         )
         return self._flops.count(tally.lengths, tally.total("learned_tokens"), images, images - spared, scale)
 
-    def callbacks(self) -> list[Callback]:
-        gates = [Gates(self.model)] if gated_blocks(self.model) else []
-        return [*gates, self._cache] if self._cache else [*gates]
+    def after_step(self) -> None:
+        if self._cache:
+            self._cache.write_new_entries()
 
     def describe(self, folder: Path, prompt_form: str) -> None:
         self.model.config.update({"architectures": [type(self.model).__name__], "prompt_form": prompt_form})
@@ -113,6 +105,17 @@ class Composed:
 
     def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         return original_weights(self.model, self.run.model.pretrained, names)
+
+    def _image_inputs(self, images: ImageBytes | None) -> ImageInputs:
+        if images is None:
+            return ImageInputs(self.model.config)
+        if self.model.training:
+            self._areas += [height * width for height, width in images.grids]
+        processor = self.encoder.image_processor
+        values = self._cache.features(images) if self._cache else images.inputs(processor)["pixel_values"]
+        shapes = images.shapes(processor)
+        grids, times = shapes.get("image_grids"), shapes.get("frame_times")
+        return ImageInputs(self.model.config, values, grids, times, are_features=bool(self._cache))
 
     def _open_cache(self) -> FeatureCache | None:
         return open_cache(self.model, self.encoder.image_processor, self.run)

@@ -8,7 +8,6 @@ import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -25,8 +24,6 @@ from m4.models.loading import shards
 from m4.models.vloom import VLOOMForCausalLM
 from m4.parallel import ranks
 from m4.processing.pixels import ImageProcessor
-from m4.training.callbacks import Callback
-from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +42,7 @@ def open_cache(model: VLOOMForCausalLM, image_processor: ImageProcessor, run: Ru
     )
 
 
-class FeatureCache(Callback):
+class FeatureCache:
     """An entry's key is a hash of an image's bytes, in a folder named by a hash of the encoder.
 
     When it is full nothing more is added: as epochs go round, evicting would only lose the entries needed next.
@@ -81,8 +78,8 @@ class FeatureCache(Callback):
             self.model.vision_model, self.model.config.vision_config, self.image_processor.normalize(pixels)
         )
 
-    def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
-        """The step has waited for the device, so all copies to the host have arrived."""
+    def write_new_entries(self) -> None:
+        """Call this once the step has waited for the device, so that all copies to the host have arrived."""
         while self._unwritten:
             self._write(*self._unwritten.popitem())
 

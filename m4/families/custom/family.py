@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
@@ -26,12 +27,12 @@ from m4.models import calling
 from m4.models.fusion.inline import InlineFusion
 from m4.models.language.attention import kept_apart
 from m4.models.language.exact import in_fp32
+from m4.models.language.loss import CrossEntropy, Reduction, Scores, picked, spread
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import lay_out
 from m4.models.loading import shards
 from m4.models.parts import connector_names, language_model_of
 from m4.models.vloom import VLOOMForCausalLM
-from m4.parallel.engine import Losses
 
 logger = logging.getLogger(__name__)
 
@@ -44,16 +45,38 @@ class Own(Composed):
     def collator(self, sources: list[SourceSettings]) -> Collator:
         return replace(super().collator(sources), filler=replace(self._segment(0, Text(".")), source=-1))
 
-    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
-        count, inputs = batch.tally.total("learned_tokens"), dict(batch.inputs)
+    def score(self, batch: Batch, reduction: Reduction) -> Scores:
+        """Its own loss stands for the cross-entropy. To any other reduction, it adds what it has beyond that."""
+        count, inputs = len(batch.targets), dict(batch.inputs)
         # The class may change the tokens or the labels, and a layout would then be stale.
-        layout = inputs.pop("layout")
-        inputs |= {"num_items_in_batch": max(1, count), "z_loss": self.run.train.z_loss, "return_logits": False}
+        layout, shape = inputs.pop("layout"), inputs["labels"].shape
+        inputs |= {"num_items_in_batch": max(1, count), "return_logits": not isinstance(reduction, CrossEntropy)}
+        if isinstance(reduction, CrossEntropy):
+            inputs["z_loss"] = reduction.z_loss
+            if reduction.weights is not batch.weights or self._has_loss_weights:
+                self._need("loss_weights", "a weighted cross-entropy")
+                inputs["loss_weights"] = spread(reduction.weights, batch.learned, shape)
         if batch.images:
             inputs |= batch.images.inputs(self.encoder.image_processor)
         with self._documents_apart(layout) as keywords:
-            found = calling.score(self.model, inputs | keywords, wrapped)
-        return Losses(found.loss * (count / max(1, learned_tokens)), found.token_losses, found.scalars)
+            found = calling.score(self.model, inputs | keywords)
+        if isinstance(reduction, CrossEntropy):
+            return Scores(found.loss * count, picked(found.token_losses, batch.learned), scalars=found.scalars)
+        if found.logits is None:
+            name = type(self.model).__name__
+            raise UsageError(f"{KEY}: train.objective needs logits, which {name} does not return beside its loss.")
+        logits = picked(found.logits, batch.learned - 1)[:, : self.model.config.num_tokens]
+        plain = F.cross_entropy(logits.float(), batch.targets, reduction="sum")
+        return Scores(*reduction.of_logits(logits), found.loss * count - plain, found.scalars)
+
+    @property
+    def _has_loss_weights(self) -> bool:
+        return any(source.loss_weight != 1 for source in self.run.data.train)
+
+    def _need(self, argument: str, needed_by: str) -> None:
+        if not calling.takes(self.model, argument):
+            name = type(self.model).__name__
+            raise UsageError(f"{KEY}: the forward of {name} has no argument {argument}, which {needed_by} needs.")
 
     def _documents_apart(self, layout: Any) -> AbstractContextManager[dict[str, Any]]:
         if isinstance(self.model, VLOOMForCausalLM) or not layout.packed:
@@ -110,12 +133,12 @@ class Own(Composed):
         data = self.run.data
         needed = dict.fromkeys(("input_ids", "pixel_values", "labels"), "training") | {
             "attention_mask": data.padding_side == "left" and "data.padding_side",
-            "loss_weights": any(source.loss_weight != 1 for source in data.train) and "a source's loss_weight",
+            "loss_weights": self._has_loss_weights and "a source's loss_weight",
             "z_loss": self.run.train.z_loss and "train.z_loss",
         }
         for argument, needed_by in needed.items():
-            if needed_by and not calling.takes(self.model, argument):
-                raise UsageError(f"{KEY}: the forward of {name} has no argument {argument}, which {needed_by} needs.")
+            if needed_by:
+                self._need(argument, needed_by)
 
     def _segment(self, seed: int, text: Text, before: Text | None = None) -> Segment:
         noise = np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype=np.uint8)
@@ -129,7 +152,7 @@ class Own(Composed):
         settings = self.run.data.model_copy(update={"pad_to_length": None, "pad_to_multiple_of": None})
         collate = Collator(self.encoder, settings, settings.train, lay_out=partial(lay_out, self._fusion()))
         batch = send(collate([Row([*context, documents[-1]])]), self.model.device)
-        return self.loss(self.model, batch, 1).by_token[0, -len(documents[-1].ids) :].float().cpu()
+        return self.score(batch, CrossEntropy(batch.targets, batch.weights)).cross_entropy.float().cpu()
 
 
 def _with_other_text(segment: Segment) -> np.ndarray:

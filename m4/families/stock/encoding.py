@@ -143,10 +143,7 @@ class StockCollator(Collator):
         inputs: dict[str, Any] = {name: torch.from_numpy(values) for name, values in tokens.items()}
         inputs |= self.encoder.model_inputs(tokens["input_ids"], [each.pixels for each in segments if each.pixels])
         inputs["rows"] = Rows.of(inputs["attention_mask"], inputs["labels"], are_packed=self.joins_rows)
-        inputs["loss_weights"] = torch.tensor([source.loss_weight for source in self.sources])[
-            torch.from_numpy(sources)
-        ]
         inputs |= {"segments": segments} if self.keeps_segments else {}
-        tally = self._tally(rows, sources, tokens["labels"])
-        tally.positions = len(inputs["rows"].real) if self.joins_rows else sources.size
-        return Batch(inputs, None, torch.from_numpy(sources), tally)
+        batch = self._batch(rows, inputs, None, sources, tokens["labels"])
+        batch.tally.positions = len(inputs["rows"].real) if self.joins_rows else sources.size
+        return batch

@@ -4,10 +4,7 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -32,20 +29,17 @@ from m4.families.stock.loading import SUPPORTED, unsupported
 from m4.families.stock.packing import packed
 from m4.families.stock.processor import StockProcessor, load_stock_processor, stop_at_ends
 from m4.families.stock.start import frozen_model, stock_weights
-from m4.inference.stock import StockPredictor
 from m4.models.language.attention import BY_DOCUMENT
 from m4.models.language.building import decoder_layers
 from m4.models.language.exact import in_fp32
-from m4.models.language.loss import Targets, language_loss
+from m4.models.language.loss import CrossEntropy, Head, Reduction, Scores, score, spread
 from m4.models.language.traits import LEAK, MISFITS, logit_transform_of, probing, refusing
 from m4.models.loading import shards
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import converted
 from m4.models.parts import language_model_of, parts_of, trains
 from m4.parallel import ranks
-from m4.parallel.engine import Losses
 from m4.processing.spans import Span
-from m4.training.callbacks import Callback
 
 logger = logging.getLogger(__name__)
 
@@ -96,42 +90,22 @@ class Stock:
             self.encoder, settings, sources, joins_rows=self._packs, filler=filler, keeps_segments=self._is_sharded
         )
 
-    def loss(self, wrapped: nn.Module, batch: Batch, learned_tokens: int) -> Losses:
+    def score(self, batch: Batch, reduction: Reduction) -> Scores:
         inputs = dict(batch.inputs)
         if (segments := inputs.pop("segments", None)) and (more := self._as_the_other_ranks(segments)):
+            # These rows come last and learn nothing, so the targets stay as they are.
             collate = replace(self.collator(self.run.data.train), keeps_segments=False)
-            own, inputs = (
-                inputs["loss_weights"],
-                send(
-                    collate([], [*(replace(each, source=0) for each in segments), *more]).inputs, batch.sources.device
-                ),
+            inputs = send(
+                collate([], [*(replace(each, source=0) for each in segments), *more]).inputs, batch.targets.device
             )
-            inputs["loss_weights"][: len(own), : own.shape[1]] = own
-        rows, size = inputs.pop("rows"), shards.full_shape(self.model.get_output_embeddings().weight)[0]
-        targets = Targets(
-            inputs.pop("labels"),
-            rows.learned,
-            rows.predicting,
-            inputs.pop("loss_weights"),
-            learned_tokens,
-            size,
-            self.run.train.z_loss,
-        )
+        rows = inputs.pop("rows")
         inputs = {
             name: value.to(self.model.dtype) if name.startswith("pixel_values") else value
             for name, value in inputs.items()
+            if name != "labels"
         }
-        # The engine must call the model, and the loss must be taken inside that call.
-        with_loss = partial(self._with_loss, self.model.forward, targets)
-        with (
-            patch.object(self.model, "forward", with_loss),
-            packed(self._language, rows) if rows.are_packed else nullcontext(),
-        ):
-            output = wrapped(**inputs, use_cache=False)
-        return Losses(output["loss"], output["token_losses"][: len(batch.sources), : batch.sources.shape[1]])
-
-    def predictor(self, device: torch.device) -> StockPredictor:
-        return StockPredictor(self.model, self.encoder, device)
+        with packed(self._language, rows) if rows.are_packed else nullcontext():
+            return score(self.model, self._head, inputs | {"use_cache": False}, rows.predicting, reduction)
 
     def part_of(self, name: str) -> str:
         return self._parts[name]
@@ -145,8 +119,8 @@ class Stock:
     def flops(self, tally: Tally) -> Flops:
         return self._flops.count(tally.lengths, tally.total("learned_tokens"))
 
-    def callbacks(self) -> list[Callback]:
-        return []
+    def after_step(self) -> None:
+        """It keeps nothing of a step."""
 
     def describe(self, folder: Path, prompt_form: str) -> None:
         config = self.model.config
@@ -167,10 +141,6 @@ class Stock:
         weights = {plain_name(name): weight for name, weight in self.model.state_dict().items()}
         wanted = {name: weight for name, weight in weights.items() if name in names}
         return converted(self.model, stock_weights(str(self.run.model.pretrained)), wanted)
-
-    def _with_loss(self, forward: Any, targets: Targets, **inputs: Any) -> dict[str, Tensor]:
-        with patch.object(self.model, "forward", forward):
-            return language_loss(self.model, inputs, targets, self._transform)[1]
 
     def _as_the_other_ranks(self, segments: list[Segment]) -> list[Segment]:
         """Under ZeRO-3 all ranks must make the same calls, so one with fewer images or no clip adds some."""
@@ -197,7 +167,8 @@ class Stock:
     def _try_the_model(self) -> None:
         """A few passes, each on a few words or on one image without tiles."""
         shown, words = self.encoder.smallest(_noise((64, 64)), "a red circle"), self.encoder.text_segment(Span(_WORDS))
-        self._transform = logit_transform_of(self.model, torch.from_numpy(words.ids[None, -2:]).to(self.model.device))
+        transform = logit_transform_of(self.model, torch.from_numpy(words.ids[None, -2:]).to(self.model.device))
+        self._head = Head(shards.full_shape(self.model.get_output_embeddings().weight)[0], transform)
         calls: list[None] = []
         with nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(None)):
             alone, count = self._losses([shown])[0], len(calls)
@@ -231,7 +202,9 @@ class Stock:
         collate = replace(self.collator(self.run.data.train), keeps_segments=False, filler=None)
         collate = replace(collate, settings=collate.settings.model_copy(update={"pad_to_length": None}))
         batch = send(collate([Row(learned)]), self.model.device)
-        return self.loss(self.model, batch, 1).by_token[:, : max(len(each.ids) for each in documents)].float().cpu()
+        losses = self.score(batch, CrossEntropy(batch.targets, batch.weights)).cross_entropy
+        by_token = spread(losses, batch.learned, batch.inputs["input_ids"].shape)
+        return by_token[:, : max(len(each.ids) for each in documents)].float().cpu()
 
 
 def _noise(size: tuple[int, int]) -> Image.Image:

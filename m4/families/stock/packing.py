@@ -4,12 +4,11 @@ The model is given a padded row for each document, and works out their embedding
 way. Where it hands those to its language model, the padding is taken out and the rows are laid end to end.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -25,7 +24,6 @@ class Rows:
 
     documents: Boundaries
     real: Tensor
-    learned: Tensor
     # The token before each learned one, among the tokens that the language model runs on.
     predicting: Tensor
     are_packed: bool
@@ -34,19 +32,19 @@ class Rows:
     def of(cls, attention_mask: Tensor, labels: Tensor, *, are_packed: bool) -> "Rows":
         real, learned = (flags.flatten().nonzero()[:, 0] for flags in (attention_mask, labels != IGNORE_INDEX))
         places = torch.searchsorted(real, learned) if are_packed else learned
-        return cls(Boundaries.of(attention_mask.sum(1).tolist()), real, learned, places - 1, are_packed)
+        return cls(Boundaries.of(attention_mask.sum(1).tolist()), real, places - 1, are_packed)
 
 
 @contextmanager
 def packed(language_model: Any, rows: Rows) -> Iterator[None]:
     """Inside, its output is one row, with no padding."""
-    with patch.object(
-        language_model, "forward", partial(_forward, language_model.forward, language_model.config, rows)
-    ):
+    with ExitStack() as stack:
+        hook = partial(_end_to_end, rows, stack)
+        stack.enter_context(language_model.register_forward_pre_hook(hook, with_kwargs=True))
         yield
 
 
-def _forward(forward: Callable[..., Any], config: Any, rows: Rows, **inputs: Any) -> Any:
+def _end_to_end(rows: Rows, stack: ExitStack, language_model: Any, args: Any, inputs: dict[str, Any]) -> Any:
     count, length = shape = inputs["inputs_embeds"].shape[:2]
 
     def joined(value: Tensor, dim: int = 0) -> Tensor:
@@ -62,10 +60,12 @@ def _forward(forward: Callable[..., Any], config: Any, rows: Rows, **inputs: Any
     # Multimodal rotary positions have a leading dimension for time, height and width.
     positions = positions.expand(*positions.shape[:-2], count, length)
     inputs["position_ids"] = joined(positions, positions.ndim - 2)
-    with kept_apart(config, rows.documents, torch.ones_like(rows.real, dtype=torch.bool)[None]) as keywords:
-        if isinstance(masks, dict):
-            keywords["attention_mask"] = {kind: _varlen_mask(mask, rows.documents) for kind, mask in masks.items()}
-        return forward(**inputs | keywords)
+    # Only now: the model around it has made its own masks for the padded rows.
+    real = torch.ones_like(rows.real, dtype=torch.bool)[None]
+    keywords = stack.enter_context(kept_apart(language_model.config, rows.documents, real))
+    if isinstance(masks, dict):
+        keywords["attention_mask"] = {kind: _varlen_mask(mask, rows.documents) for kind, mask in masks.items()}
+    return args, inputs | keywords
 
 
 def _varlen_mask(mask: Tensor | None, documents: Boundaries) -> VarlenMask:

@@ -19,7 +19,7 @@ class TaskScore(Collective):
         self._datasets = datasets
 
     def on_start(self, run: Trainer) -> None:
-        settings, predictor = run.settings.train, run.family.predictor(run.device)
+        settings, predictor = run.settings.train, run.predictor
         # The ranks of a sharded model must all make the same calls.
         evaluation = Evaluation(
             str(settings.validation_task),

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,7 +17,6 @@ from m4.data.document import Document
 from m4.data.sampling.order import Address
 from m4.data.sampling.spread import spread_records
 from m4.data.source import source_names
-from m4.devices import send
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.blind import swap_images
 from m4.evaluation.samples import Sample, with_examples
@@ -81,7 +79,7 @@ class Validator(Collective):
 
     def samples(self) -> list[dict[str, str]]:
         """Every rank makes the same ones, since under ZeRO-3 they must all run."""
-        shown, predictor = [], self.run.family.predictor(self.run.device)
+        shown, predictor = [], self.run.predictor
         limits = self.data.max_pixels, self.data.max_video_seconds
         short = (sample for _, _, sample in self._held_out[0] if len(sample.question.images) == 1)
         for sample in islice(
@@ -155,9 +153,8 @@ class Validator(Collective):
         # A rank that has run out goes on with empty batches: under ZeRO-3 the others need its shards.
         size = run.settings.train.micro_batch_size
         while ranks.highest([len(mine := ranks.together(lambda: list(islice(rows, size))))])[0]:
-            batch = send(self.collate(mine), run.device)
-            found = run.engine.evaluate(partial(run.family.loss, batch=batch, learned_tokens=1))
-            losses += batch.losses_by_source(found.by_token).cpu().numpy()
+            found = run.evaluate(batch := self.collate(mine))
+            losses += batch.losses_by_source(found.cross_entropy.cpu()).numpy()
             tally += batch.tally
             scalars.add(found, batch)
         tally = tally.over_ranks()

@@ -15,7 +15,6 @@ from m4.checkpoints.checkpoint import Checkpoint
 from m4.code import files_of
 from m4.config.settings import RunSettings
 from m4.config.unused import unused_settings
-from m4.data.batching.encoding import DocumentEncoder
 from m4.data.check import find_usable_record, find_video
 from m4.data.dataset import DATA_VERSION, Dataset
 from m4.data.document import Document
@@ -27,6 +26,8 @@ from m4.families import Family
 from m4.hub.upload import Destination
 from m4.models.loading import shards
 from m4.models.parts import trainable
+from m4.objectives import Objective
+from m4.objectives.running import build_objective
 from m4.parallel import ranks
 from m4.training.callbacks import Callback
 from m4.training.callbacks.best import Best, best_so_far, check_best_is_ours, check_watched_metric
@@ -45,6 +46,7 @@ class Start:
 
     datasets: list[Dataset]
     validation: list[Dataset]
+    objective: Objective
     optimizer: OptimizerTraits
     # The user's.
     callbacks: list[Callback]
@@ -63,6 +65,7 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
     """A wrong path should not wait for a large model to load. Every rank calls this."""
     check_trackers(run)
     files_of(run.named_code())
+    objective = build_objective(run)
     optimizer, callbacks = try_optimizer(run.train, device), users_callbacks(run.train, given)
     check_watched_metric(run, has_own_metrics=bool(callbacks or run.model.architecture or run.trusted))
     ranks.on_main(lambda: _check_outputs(run))
@@ -80,7 +83,7 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
         identity |= checkpoint.identity
     best = best_so_far(run, validation, checkpoint)
     is_over = _is_over(run, checkpoint) or bool(best and best.is_out_of_patience)
-    start = Start(datasets, validation, optimizer, callbacks, identity, checkpoint, best, is_over)
+    start = Start(datasets, validation, objective, optimizer, callbacks, identity, checkpoint, best, is_over)
 
     def decode(document: Document) -> None:
         document.check(run.data.max_pictures, run.data.max_characters)
@@ -99,7 +102,7 @@ def lengths_of(run: RunSettings) -> dict[str, int | None]:
 
 
 def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
-    encoder: DocumentEncoder = family.collator(run.data.train).encoder
+    encoder = family.encoder
 
     def encode(document: Document) -> None:
         if (chunk := encoder.chunks(document)[0]).images:

@@ -25,7 +25,7 @@ def ask_as_trained(run: RunSettings, family: Family, feed: Feed) -> None:
     If most answers are plain, the prompt becomes what stands before those. A template that writes the date keeps
     today's. Every rank calls this.
     """
-    encoder = family.collator(run.data.train).encoder
+    encoder = family.encoder
     processor = encoder.processor
     earlier = processor.chat_template
     processor.chat_template = with_time(with_own_prompt(earlier), ranks.on_main(datetime.now))

@@ -9,6 +9,8 @@ from m4.devices import send
 from m4.families.choice import build_family
 from m4.models.attention import attend, kernel
 from m4.models.parts import trainable
+from m4.objectives.running import losses_of
+from m4.objectives.sft import SFT
 from m4.parallel.ddp import ReplicatedEngine
 from m4.training.cluster.selftest.reference import Reference
 from m4.training.cluster.selftest.site import Figures, Site, need_package, within
@@ -47,7 +49,7 @@ def gradients(fusion: str, dtype: torch.dtype, attention: str | None, site: Site
     engine = ReplicatedEngine(model, make_optimizer(model, family.part_of, run.train), 0, site.device, dtype)
     batch = send(family.collator(run.data.train)(rows), site.device)
     with engine.autocast():
-        loss = family.loss(model, batch, batch.tally.total("learned_tokens")).objective
+        loss = losses_of(SFT(), family, batch, len(batch.targets), len(batch.targets)).objective
     loss.backward()
     found, right = _gradient(model), _gradient(reference.model)
     return within(

@@ -208,7 +208,7 @@ def _timed(
         for batch in send_ahead(step, device):
             inputs = dict(batch)
             tokens += inputs.pop("tokens")
-            total += engine.accumulate(partial(loss, count=count, **inputs), last=True).objective.detach()
+            total += engine.accumulate(partial(loss, model, count=count, **inputs), last=True).objective.detach()
         engine.update(1.0)
         losses.append(total.item())
         speeds.append(tokens / (time.perf_counter() - started))
