@@ -6,13 +6,20 @@ import transformers as hf
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from m4 import Callback, VLOOMForCausalLM, VLOOMPreTrainedModelBase
+from m4 import Callback, Objective, VLOOMForCausalLM, VLOOMPreTrainedModelBase
 
 
 class StopsAtStepTwo(Callback):
     def on_step(self, run, metrics):
         if run.step == 2:
             run.stop()
+
+
+class Likelihood(Objective):
+    """What a run does by default."""
+
+    def loss(self, policy, batch):
+        return -policy.logprobs(batch).sum()
 
 
 class Queries(nn.Module):
