@@ -15,6 +15,7 @@ FEATURES = {
     "engine": ["ddp", "zero1", "zero2", "zero3"],
     "ranks": [1, 2, 3],
     "switch": ["plain", "recompute", "cache", "workers"],
+    "objective": ["sft", "own_objective"],
     "command": ["train", "resume", "validate", "eval", "generate", "export"],
 }
 

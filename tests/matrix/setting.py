@@ -104,6 +104,7 @@ def write_run(draw, backbones, folder):
         "precision": draw.precision,
         "activation_checkpointing": draw.switch == "recompute",
         "feature_cache": str(folder / "features") if draw.switch == "cache" else None,
+        "objective": "sft" if draw.objective == "sft" else "tests.own_parts:Likelihood",
         "timeout_minutes": 1,
         **{"lr": 5e-3, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0},
         # With a tiny epsilon, Adam would blow up the rounding of gradients that are nearly zero.

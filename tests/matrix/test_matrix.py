@@ -21,13 +21,13 @@ from tests.runs import metrics
 DRAWS = covering(int(os.environ.get("MATRIX_SEED", "0")))
 # What `make test` runs: each command once, among them combinations that have failed.
 SAMPLE = [
-    Draw("cross_attention", "native", "frozen", "packed", "fp32", "zero3", 2, "plain", "train"),
-    Draw("llava_onevision", "video", "lora", "packed", "fp32", "zero3", 2, "plain", "validate"),
-    Draw("inline", "shared", "quantised", "padding_free", "bf16", "ddp", 1, "cache", "export"),
-    Draw("connector", "tiles", "unfrozen", "padded", "fp32", "zero2", 2, "recompute", "resume"),
-    Draw("qwen2_5_vl", "native", "lora", "packed", "fp32", "ddp", 1, "workers", "generate"),
-    Draw("architecture", "square", "frozen", "packed", "fp32", "ddp", 1, "plain", "eval"),
-    Draw("inline", "square", "quantised", "packed", "fp32", "zero1", 1, "plain", "train"),
+    Draw("cross_attention", "native", "frozen", "packed", "fp32", "zero3", 2, "plain", "sft", "train"),
+    Draw("llava_onevision", "video", "lora", "packed", "fp32", "zero3", 2, "plain", "own_objective", "validate"),
+    Draw("inline", "shared", "quantised", "padding_free", "bf16", "ddp", 1, "cache", "sft", "export"),
+    Draw("connector", "tiles", "unfrozen", "padded", "fp32", "zero2", 2, "recompute", "own_objective", "resume"),
+    Draw("qwen2_5_vl", "native", "lora", "packed", "fp32", "ddp", 1, "workers", "sft", "generate"),
+    Draw("architecture", "square", "frozen", "packed", "fp32", "ddp", 1, "plain", "sft", "eval"),
+    Draw("inline", "square", "quantised", "packed", "fp32", "zero1", 1, "plain", "sft", "train"),
 ]
 # For a mean loss, and relative for a gradient's norm.
 TOLERANCES = {"fp32": (2e-4, 3e-3), "bf16": (0.1, 0.15)}
