@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from m4.objectives import Objective as Objective
     from m4.processing.processor import VLOOMProcessor as VLOOMProcessor
     from m4.training.api import train as train
-    from m4.training.callbacks import Callback as Callback
+    from m4.training.callback import Callback as Callback
 
 # Imported on first use, so that `vloom --help` does not wait for torch.
 _HOMES = {
-    "Callback": "m4.training.callbacks",
+    "Callback": "m4.training.callback",
     "DecoupledEmbedding": "m4.models.language.decoupled",
     "DecoupledLinear": "m4.models.language.decoupled",
     "Objective": "m4.objectives",

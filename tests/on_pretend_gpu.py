@@ -6,7 +6,7 @@ from pathlib import Path
 
 from m4.cli.app import main
 from m4.config.file import load_run
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.run import train
 from tests import pretend_gpu
 

@@ -7,8 +7,8 @@ from PIL import Image
 
 from m4.compat.torchvision import HAS_LANCZOS
 from m4.export.check import chat_prompts
-from m4.export.idefics_weights import as_stock_model
 from m4.export.preprocessing import image_options, stock_tokenizer
+from m4.families.composed.as_idefics import as_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 

@@ -4,7 +4,7 @@ import transformers as hf
 
 from m4.export.check import chat_prompts as prompts
 from m4.export.preprocessing import image_options, stock_tokenizer
-from m4.export.stock_weights import as_lfm2_vl as stock_model
+from m4.families.composed.as_stock import as_lfm2_vl as stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 

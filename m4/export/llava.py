@@ -5,7 +5,7 @@ import transformers as hf
 from m4.compat.transformers import save_as_published
 from m4.export.check import chat_prompts as prompts
 from m4.export.preprocessing import image_options, stock_tokenizer
-from m4.export.stock_weights import as_llava
+from m4.families.composed.as_stock import as_llava
 from m4.models.language.tokens import BOUNDARY, IMAGE
 from m4.models.vision import features
 from m4.models.vloom import VLOOMForCausalLM

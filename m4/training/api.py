@@ -10,7 +10,7 @@ from typing import Any
 from m4.config.file import load_run
 from m4.progress import messages_shown
 from m4.training import run
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.callbacks.best import BEST
 from m4.training.folder.logs import METRICS_FILE, read_lines
 from m4.training.folder.status import FINISHED

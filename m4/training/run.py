@@ -28,7 +28,7 @@ from m4.parallel.ddp import ReplicatedEngine
 from m4.parallel.engine import Engine
 from m4.parallel.zero import ZeroEngine, zero_enabled
 from m4.parallel.zero_config import deepspeed_config
-from m4.training.callbacks import Callback, by_name
+from m4.training.callback import Callback, by_name
 from m4.training.callbacks.best import export_if_missing
 from m4.training.callbacks.cuts import Cuts
 from m4.training.callbacks.display import Display

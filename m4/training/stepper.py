@@ -24,7 +24,7 @@ from m4.objectives.sft import SFT
 from m4.parallel import ranks
 from m4.parallel.engine import Engine, Losses
 from m4.training.memory import peak_gib
-from m4.training.scalars import Scalars
+from m4.training.metrics import Scalars, over_ranks
 from m4.training.schedule import Schedule
 from m4.training.speed import Rates
 
@@ -68,7 +68,7 @@ class Stepper:
             used = sum(records_done(cursor) for cursor in loader.cursors.values() if cursor)
             self.progress.records = int(ranks.summed([used])[0])
         mine = sum((batch.tally for batch in batches), Tally.empty(len(self.feed.datasets)))
-        tally = self.tally = mine.over_ranks()
+        tally = self.tally = over_ranks(mine)
 
         scalars = Scalars()
         sums = self._accumulate(batches, tally.total("learned_tokens"), scalars)

@@ -14,8 +14,7 @@ from m4.errors import UsageError, first_line
 from m4.inference.predictor import Predictor
 from m4.inference.stock import predictor_with
 from m4.parallel import ranks
-from m4.training.callbacks import Callback, Collective, by_name
-from m4.training.callbacks.named import check_state
+from m4.training.callback import Callback, Collective, by_name, check_state
 from m4.training.folder.saver import Saver
 from m4.training.folder.status import FINISHED, INTERRUPTED, STOPPED
 from m4.training.stepper import Stepper

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from m4.config.file import load_run
 from m4.parallel import launch, ranks
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.run import train
 
 pickled = []

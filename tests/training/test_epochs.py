@@ -13,7 +13,8 @@ from torchvision import transforms
 from m4.code import Code
 from m4.data.batching.slot import BatchSlot, Feed, records_done
 from m4.data.sampling.augmentation import Augmentation
-from m4.data.sampling.epochs import Epochs, count_records
+from m4.data.sampling.epochs import Epochs
+from m4.training.start.feed import count_records
 from tests.data.test_order import dataset, documents, encoder, summary
 from tests.distributed.test_engines import cut_back
 from tests.runs import column, train, vloom, write_pairs

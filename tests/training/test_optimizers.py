@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from m4.config.file import load_run
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.run import train as train_run
 from tests.distributed.test_engines import ENGINES, assert_same_run, cut_back, on_two_ranks
 from tests.runs import column, train, vloom

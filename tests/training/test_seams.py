@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from m4.config.file import load_run
 from m4.data.batching.collate import Collator
 from m4.models.language.loss import Scores
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.preview import Preview
 from m4.training.run import train
 from tests.runs import column, metrics

@@ -14,7 +14,7 @@ from m4.config.file import load_run
 from m4.families.flops import FlopCounter, TextAttention
 from m4.models import vision
 from m4.training import run
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.speed import stated_tflops
 from tests.runs import column, metrics, train, write_config, write_pairs
 from tests.tiny import prompt

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from m4.data.dataset import Skip
-from m4.parallel import ranks
 
 REPORTED = ("tokens", "learned_tokens", "documents", "cuts", "cut_tokens", "images", "skipped")
 COUNTS = (*REPORTED, "read", "undecodable")
@@ -33,13 +32,6 @@ class Tally:
         counts = {name: values + other.counts[name] for name, values in self.counts.items()}
         totals = self.positions + other.positions, self.skips + other.skips, self.lengths + other.lengths
         return Tally(counts, np.maximum(self.epochs, other.epochs), *totals)
-
-    def over_ranks(self) -> "Tally":
-        """Every rank gets the numbers. Only the first learns which records the others skipped."""
-        summed = ranks.summed(np.concatenate([*self.counts.values(), [self.positions]]))
-        counts = dict(zip(COUNTS, np.split(summed[:-1], len(COUNTS)), strict=True))
-        shares = ranks.gather_on_main(self.skips) if counts["skipped"].any() else []
-        return Tally(counts, ranks.highest(self.epochs), int(summed[-1]), [skip for share in shares for skip in share])
 
     def total(self, name: str) -> int:
         return int(self.counts[name].sum())

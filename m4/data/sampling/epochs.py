@@ -1,22 +1,11 @@
 """The order of a run that counts epochs: each slot has an even share of every epoch's records, and then ends."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from m4.data.dataset import Dataset, Shard
+from m4.data.dataset import Shard
 from m4.data.sampling.order import Address
 from m4.data.sampling.shuffle import DealtStream, Shuffle
-from m4.parallel import ranks
-
-
-def count_records(datasets: Sequence[Dataset]) -> list[list[int]]:
-    """The size of each source's shards. Every rank calls this, and opens a share of them."""
-    shards = [(dataset, number) for dataset in datasets for number in range(dataset.num_shards)]
-    mine = shards[ranks.rank() :: ranks.world_size()]
-    shares = ranks.on_each(lambda: [len(dataset.shard(number)) for dataset, number in mine])
-    sizes = iter(ranks.interleaved(shares))
-    return [[next(sizes) for _ in range(dataset.num_shards)] for dataset in datasets]
 
 
 @dataclass(frozen=True)

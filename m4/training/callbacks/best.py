@@ -13,7 +13,7 @@ from m4.config.settings import RunSettings
 from m4.data.dataset import Dataset
 from m4.errors import UsageError, suggestion
 from m4.parallel import ranks
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.callbacks.settings_record import changed_settings
 from m4.training.callbacks.yardstick import Yardstick, is_decided_by_any, is_same_yardstick, yardstick_of
 from m4.training.folder.final_model import export_checkpoint, exported_step

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

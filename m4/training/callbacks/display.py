@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from m4.progress import progress_bar, say
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.trainer import Trainer
 
 SECONDS_BETWEEN_LINES = 10

@@ -7,7 +7,7 @@ import torch
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.loading import shards
 from m4.models.vloom import VLOOMForCausalLM
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.trainer import Trainer
 
 STEPS_BETWEEN_GATES = 10

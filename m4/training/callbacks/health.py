@@ -10,7 +10,7 @@ import numpy as np
 from m4.data.batching.slot import describe_skips
 from m4.data.source import source_names
 from m4.errors import UsageError, some_of
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.folder.status import FINISHED
 from m4.training.trainer import Trainer
 

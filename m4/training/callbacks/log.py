@@ -8,7 +8,7 @@ from typing import Any
 
 from m4 import files
 from m4.data.dataset import Skip
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.folder.logs import METRICS_FILE, SAMPLES_FILE, SKIPPED_FILE, read_lines
 from m4.training.trainer import Trainer
 

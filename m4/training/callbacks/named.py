@@ -1,12 +1,11 @@
 """The callbacks that a user names in a config or hands to `m4.train`."""
 
-import json
 from collections.abc import Sequence
 
 from m4.code import blamed
 from m4.config.train import TrainSettings
 from m4.errors import UsageError
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 
 
 def users_callbacks(settings: TrainSettings, given: Sequence[Callback]) -> list[Callback]:
@@ -19,9 +18,3 @@ def users_callbacks(settings: TrainSettings, given: Sequence[Callback]) -> list[
         if not isinstance(callback, Callback):
             raise UsageError(f"callbacks must be instances of subclasses of m4.Callback, not {callback!r:.80}.")
     return [*callbacks, *given]
-
-
-def check_state(callback: Callback) -> None:
-    """Now, rather than at the first checkpoint."""
-    with blamed("train.callbacks", f"the state_dict of {type(callback).__name__} must give JSON values"):
-        json.dumps(callback.state_dict())

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.trainer import Trainer
 
 

@@ -16,7 +16,7 @@ from m4.config.settings import HubSettings
 from m4.errors import Outage, first_line
 from m4.hub.models import push_model
 from m4.hub.upload import Destination
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.folder.sharing import push_checkpoint
 from m4.training.folder.status import FINISHED
 from m4.training.trainer import Trainer

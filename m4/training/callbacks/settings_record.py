@@ -10,7 +10,7 @@ from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.file import read_run
 from m4.config.settings import RunSettings
 from m4.errors import UsageError
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 
 logger = logging.getLogger(__name__)
 

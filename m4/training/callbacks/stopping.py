@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, Self
 
 from m4.parallel import ranks
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.folder.status import INTERRUPTED, STOP_FILE, STOPPED
 from m4.training.trainer import Trainer
 

@@ -8,7 +8,7 @@ from m4.data.dataset import Dataset
 from m4.data.source import source_names
 from m4.evaluation.evaluate import Evaluation
 from m4.models.loading import shards
-from m4.training.callbacks import Collective
+from m4.training.callback import Collective
 from m4.training.trainer import Trainer
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from m4.config.settings import RunSettings
 from m4.errors import extra
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.trainer import Trainer
 from m4.urls import urls_in
 

@@ -22,9 +22,9 @@ from m4.evaluation.blind import swap_images
 from m4.evaluation.samples import Sample, with_examples
 from m4.parallel import ranks
 from m4.processing.images import thumbnail
-from m4.training.callbacks import Collective
+from m4.training.callback import Collective
 from m4.training.callbacks.log import RunLog
-from m4.training.scalars import Scalars
+from m4.training.metrics import Scalars, over_ranks
 from m4.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -157,5 +157,5 @@ class Validator(Collective):
             losses += batch.losses_by_source(found.cross_entropy.cpu()).numpy()
             tally += batch.tally
             scalars.add(found, batch)
-        tally = tally.over_ranks()
+        tally = over_ranks(tally)
         return tally.report(ranks.summed(losses), source_names(self.data.validation)), tally, scalars

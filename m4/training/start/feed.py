@@ -1,6 +1,7 @@
 """What a run reads: its sources, for how long, and with which changes to their images."""
 
 import logging
+from collections.abc import Sequence
 from itertools import islice
 
 from m4.checkpoints.checkpoint import Progress
@@ -9,7 +10,8 @@ from m4.data.batching.slot import Feed
 from m4.data.dataset import Dataset
 from m4.data.document import Document
 from m4.data.sampling.augmentation import Augmentation
-from m4.data.sampling.epochs import Epochs, count_records
+from m4.data.sampling.epochs import Epochs
+from m4.parallel import ranks
 
 logger = logging.getLogger(__name__)
 
@@ -37,3 +39,12 @@ def prompt_form(run: RunSettings, feed: Feed) -> str:
         votes = [1 if record.is_chat else -1 for record in first if isinstance(record, Document) and record.images]
         chats += (feed.epochs.totals[index] if feed.epochs else source.weight) * sum(votes) / max(1, len(votes))
     return "chat" if chats > 0 else "plain"
+
+
+def count_records(datasets: Sequence[Dataset]) -> list[list[int]]:
+    """The size of each source's shards. Every rank calls this, and opens a share of them."""
+    shards = [(dataset, number) for dataset in datasets for number in range(dataset.num_shards)]
+    mine = shards[ranks.rank() :: ranks.world_size()]
+    shares = ranks.on_each(lambda: [len(dataset.shard(number)) for dataset, number in mine])
+    sizes = iter(ranks.interleaved(shares))
+    return [[next(sizes) for _ in range(dataset.num_shards)] for dataset in datasets]

@@ -29,7 +29,7 @@ from m4.models.parts import trainable
 from m4.objectives import Objective
 from m4.objectives.running import build_objective
 from m4.parallel import ranks
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.callbacks.best import Best, best_so_far, check_best_is_ours, check_watched_metric
 from m4.training.callbacks.named import users_callbacks
 from m4.training.callbacks.trackers import check_trackers

@@ -9,7 +9,7 @@ import torch
 
 from m4.config.settings import RunSettings
 from m4.parallel import ranks
-from m4.training.callbacks import Callback
+from m4.training.callback import Callback
 from m4.training.cluster.selftest.reference import Reference
 from m4.training.cluster.selftest.site import Figures, Site, Wrong, need_package, within
 from m4.training.run import train

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m4.devices import send_ahead, without_planned_attention
-from m4.export.idefics_weights import as_stock_model
+from m4.families.composed.as_idefics import as_stock_model
 from m4.families.flops import FlopCounter
 from m4.models.config import VLOOMConfig
 from m4.models.language.building import decoder_layers

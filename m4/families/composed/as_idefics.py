@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from m4.export.stock_weights import built_from, dense_weights
+from m4.families.composed.as_stock import built_from, dense_weights
 from m4.models.idefics import keys
 from m4.models.idefics.reading import CLIP_FIELDS, LLAMA_FIELDS, OWN_FIELDS, RESAMPLER_FIELDS, fields_of
 from m4.models.vloom import VLOOMForCausalLM

@@ -1,17 +1,28 @@
-"""The numbers that a model reports of itself, averaged over micro-batches and ranks as its loss is."""
+"""A step's counts and figures, over all ranks."""
 
 from collections import defaultdict
 from collections.abc import Collection
 
+import numpy as np
 from torch import Tensor
 
 from m4.data.batching.collate import Batch
-from m4.data.batching.tally import mean
+from m4.data.batching.tally import COUNTS, Tally, mean
 from m4.parallel import ranks
 from m4.parallel.engine import Losses
 
 
+def over_ranks(tally: Tally) -> Tally:
+    """Every rank gets the numbers. Only the first learns which records the others skipped."""
+    summed = ranks.summed(np.concatenate([*tally.counts.values(), [tally.positions]]))
+    counts = dict(zip(COUNTS, np.split(summed[:-1], len(COUNTS)), strict=True))
+    shares = ranks.gather_on_main(tally.skips) if counts["skipped"].any() else []
+    return Tally(counts, ranks.highest(tally.epochs), int(summed[-1]), [skip for share in shares for skip in share])
+
+
 class Scalars:
+    """The numbers that a model reports of itself, averaged over micro-batches and ranks as its loss is."""
+
     def __init__(self) -> None:
         self._reported: list[tuple[dict[str, Tensor], int]] = []
 
