@@ -71,7 +71,7 @@ class SpanTokenizer:
 
     def decode(self, ids: Any, **_: Any) -> str:
         """An answer as people read it, with no special tokens but the content tokens. A streamer can take this."""
-        return self._tokenizer.decode([token for token in map(int, ids) if token not in self._unshown])
+        return self._tokenizer.decode([token for token in np.ravel(ids).tolist() if token not in self._unshown])
 
     def leading_special(self, markup: str) -> int:
         """Where the special token ends that `markup` starts with, after any white space; 0 if there is none."""
