@@ -78,7 +78,7 @@ def test_show_json_lists_the_documents_that_training_gets(config, tmp_path, caps
         tmp_path / "documents/x.jsonl", [{"images": ["0.png"], "texts": [{"user": "A", "assistant": " red"}] * 9}]
     )
     (line,) = shown(f"data.train.0.path={chats}", "data.seq_len=40")
-    assert line["text"] == "<s>User: <image>A\nAssistant:  red</s>" and line["learned"] == [" red</s>"]
+    assert line["text"] == "<s>User: <image>A\nAssistant:  red</s>" and line["learned"] == ["  red</s>"]
 
     lines = train(config, tmp_path / "run", "train.steps=2", "data.packing=false", "data.seq_len=200")
     listed = shown("--limit", 8, "data.packing=false", "data.seq_len=200")
