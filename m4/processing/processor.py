@@ -55,7 +55,7 @@ class VLOOMProcessor(ProcessorMixin):
         self.prepend_bos = prepend_bos
         self.image_boundaries = image_boundaries
         self.image_markup = image_markup
-        # The first release's processors do not say.
+        # Format 1 does not say.
         self.fusion = fusion or ("cross_attention" if image_seq_len == 1 else "inline")
         self.text_version = text_version if format_version >= 3 else 1
         self.format_version = FORMAT_VERSION
