@@ -35,7 +35,7 @@ class EncodingSettings(Limits):
     """The most tokens in a row. A longer record is cut. Default: the model's context."""
     pack_len: int | None = Field(default=None, ge=2)
     """Rows are filled up to so many tokens, and a longer record has a row to itself. Default: `seq_len` if that is
-    set, and else 1,024."""
+    set, and else 1,024. It is `seq_len` at most."""
     packing: bool = True
     """Fill rows with several documents. Without it a row is one document."""
     padding_free: bool = False
@@ -83,6 +83,4 @@ class DataSettings(EncodingSettings):
             self.seq_len = self.seq_len or self.pad_to_length
             if self.seq_len > self.pad_to_length:
                 raise ValueError(f"seq_len, {self.seq_len}, is longer than pad_to_length, {self.pad_to_length}.")
-        if self.pack_len and self.pack_len > self.longest_row:
-            raise ValueError(f"pack_len, {self.pack_len}, is longer than seq_len, {self.seq_len}.")
         return self
