@@ -36,7 +36,7 @@ from hypothesis import settings  # noqa: E402
 
 from m4.devices import exact_convolutions  # noqa: E402
 from m4.hub import client  # noqa: E402
-from m4.training.callback import pusher  # noqa: E402
+from m4.training.callbacks import pusher  # noqa: E402
 from tests.runs import write_config, write_documents  # noqa: E402
 from tests.tiny import Backbones  # noqa: E402
 
