@@ -34,9 +34,8 @@ from huggingface_hub import constants  # noqa: E402
 from huggingface_hub.utils import _http  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from m4 import waiting  # noqa: E402
 from m4.devices import exact_convolutions  # noqa: E402
-from m4.hub import client  # noqa: E402
-from m4.training.callbacks import pusher  # noqa: E402
 from tests.runs import write_config, write_documents  # noqa: E402
 from tests.tiny import Backbones  # noqa: E402
 
@@ -90,7 +89,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    for module in (_http, client, pusher):
+    for module in (_http, waiting):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     return HUB
 
