@@ -11,7 +11,6 @@ from torch import Tensor
 
 from m4.errors import UsageError
 
-Grid = tuple[int, int]
 # Among `frame_times`. A clip's frames count their seconds from 0.
 STILL = -1.0
 
