@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.shared import Setting
 from m4.models.vision.backend import ImageSettings
-from m4.processing.video import read_frames, sample_clip
+from m4.processing.video import each_frame, sample_clip
 
 
 def write_clips(setting: Setting) -> dict:
@@ -39,7 +39,7 @@ def frames(setting: Setting, minutes: int) -> dict:
     for _ in range(5):
         started = time.perf_counter()
         clip = sample_clip(path, ImageSettings(size=224, max_frames=8))
-        assert len(read_frames(path, clip)) == 8 and round(clip.seconds) == 60 * minutes
+        assert len(list(each_frame(path, clip))) == 8 and round(clip.seconds) == 60 * minutes
         seconds.append(time.perf_counter() - started)
     return {"seconds": sorted(seconds)[2], "mib": _resident("VmHWM") - before}
 

@@ -81,10 +81,6 @@ def sample_clip(
     return Clip(seconds, size, tuple((settings.frame_numbers(seconds, rate) / rate).tolist()), rate, start)
 
 
-def read_frames(source: Any, clip: Clip, max_pixels: int = MAX_PIXELS) -> list[Image.Image]:
-    return list(each_frame(source, clip, max_pixels))
-
-
 def each_frame(source: Any, clip: Clip, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Image]:
     """One at a time, so that a caller who reduces them never holds more than one at its full size."""
     if not _is_file(source):

@@ -18,7 +18,7 @@ from m4.errors import UsageError
 from m4.inference.predictor import Predictor
 from m4.models.vision.backend import ImageSettings
 from m4.pages.chat import Exchange, conversation
-from m4.processing.video import read_frames, sample_clip
+from m4.processing.video import each_frame, sample_clip
 from tests.clips import level_of, write_clip
 from tests.data.test_layouts import parquet, said
 from tests.data.test_readers import write_tar
@@ -29,7 +29,7 @@ from tests.tiny import FUSIONS, picture
 
 def sampled(path, **settings):
     clip = sample_clip(path, ImageSettings(size=8, **settings))
-    return clip, read_frames(path, clip)
+    return clip, list(each_frame(path, clip))
 
 
 @pytest.mark.parametrize(
