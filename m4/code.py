@@ -12,7 +12,6 @@ from functools import cached_property, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Self
-from unittest.mock import patch
 from weakref import WeakValueDictionary
 
 from pydantic import PlainValidator, WithJsonSchema
@@ -194,8 +193,12 @@ def _imported(place: str, name: str) -> Any:
 def _searching(folders: list[str]) -> Iterator[None]:
     """Imports look in these, and leave no bytecode in what may be a model's folder."""
     importlib.invalidate_caches()
-    with patch.object(sys, "path", folders), patch.object(sys, "dont_write_bytecode", True):
+    before = sys.path, sys.dont_write_bytecode
+    sys.path, sys.dont_write_bytecode = folders, True
+    try:
         yield
+    finally:
+        sys.path, sys.dont_write_bytecode = before
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -28,14 +27,20 @@ def shard(module: nn.Module) -> None:
 
 @contextmanager
 def exact_ranges() -> Iterator[None]:
-    """Inside a `zero.Init`, keep it from rounding `torch.arange` to bf16, which would spoil rotary frequencies."""
+    """Inside a `zero.Init`, keep it from rounding `torch.arange` to bf16, which would spoil rotary frequencies.
+
+    It has put its own function in torch's place, and has no setting that leaves this one out.
+    """
     plain, local_device = sys.modules[_PARTITIONING]._orig_torch_arange, open_init().local_device
 
     def arange(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         return plain(*args, device=device or local_device, **kwargs)
 
-    with patch.object(torch, "arange", arange):
+    rounding, torch.arange = torch.arange, arange
+    try:
         yield
+    finally:
+        torch.arange = rounding
 
 
 def is_whole_now(parameter: Any) -> bool:

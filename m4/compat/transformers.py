@@ -4,7 +4,8 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -107,6 +108,31 @@ def wrap_forward(layer_class: Any, wrap: Callable[[Any], Any]) -> type:
     if forward.__code__.co_name == "forward_with_checkpointing":
         forward = forward.__wrapped__
     return type(layer_class.__name__, (layer_class,), {"forward": wrap(forward), "__module__": layer_class.__module__})
+
+
+@contextmanager
+def constructed_in(classes: list[Any], context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Inside, these classes' constructors run in a context, however a user's architecture calls them.
+
+    Neither transformers nor torch has a hook around a constructor, so each is wrapped for a while.
+    """
+
+    def wrapped(constructor: Callable[..., None]) -> Callable[..., None]:
+        @wraps(constructor)
+        def construct(*args: Any, **kwargs: Any) -> None:
+            with context():
+                constructor(*args, **kwargs)
+
+        return construct
+
+    with ExitStack() as stack:
+        for kind in classes:
+            if "__init__" in vars(kind):
+                stack.callback(setattr, kind, "__init__", kind.__init__)
+            else:
+                stack.callback(delattr, kind, "__init__")
+            kind.__init__ = wrapped(kind.__init__)
+        yield
 
 
 def tie_also(model: PreTrainedModel, ties: dict[str, str]) -> None:

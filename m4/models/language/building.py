@@ -1,12 +1,8 @@
 """A stock causal language model, with its embedding and head decoupled."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
-from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -117,23 +113,3 @@ def language_classes(config: PreTrainedConfig) -> list[Any]:
     return [
         mapping[type(config)] for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING) if type(config) in mapping
     ]
-
-
-@contextmanager
-def language_models_built_in(
-    config: PreTrainedConfig, context: Callable[[], AbstractContextManager[Any]]
-) -> Iterator[None]:
-    """Inside, the language model's constructor runs in a context, however a user's architecture calls it."""
-
-    def wrapped(constructor: Callable[..., None]) -> Callable[..., None]:
-        @wraps(constructor)
-        def construct(*args: Any, **kwargs: Any) -> None:
-            with context():
-                constructor(*args, **kwargs)
-
-        return construct
-
-    with ExitStack() as stack:
-        for kind in language_classes(config):
-            stack.enter_context(patch.object(kind, "__init__", wrapped(kind.__init__)))
-        yield

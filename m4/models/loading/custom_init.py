@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from m4.compat.transformers import constructed_in
 from m4.errors import UsageError, some_of
 from m4.models import vision
-from m4.models.language.building import language_models_built_in
+from m4.models.language.building import language_classes
 from m4.models.loading import initialization
 from m4.models.parts import connector_names
 
@@ -63,7 +64,7 @@ def _unset(model: PreTrainedModel) -> set[str]:
 def _as_twin(text_config: Any, seed: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_SEED.reset, _SEED.set(seed))
-        stack.enter_context(language_models_built_in(text_config, partial(torch.device, "meta")))
+        stack.enter_context(constructed_in(language_classes(text_config), partial(torch.device, "meta")))
         # In this mode torch.empty gives NaNs, which show what nobody initialises.
         before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, before[0], warn_only=before[1])

@@ -6,22 +6,22 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from m4.compat.transformers import local_torch_dtype, no_init_weights
+from m4.compat.transformers import constructed_in, local_torch_dtype, no_init_weights
 from m4.models import vision
-from m4.models.language.building import language_classes, language_models_built_in
+from m4.models.language.building import language_classes
 from m4.models.loading import shards
 
 
 def skeleton(model_class: Any, config: PreTrainedConfig, encoder: nn.Module | None = None) -> Any:
     # A class that is imported inside zero.Init loses its decorators when that ends.
-    language_classes(config.get_text_config())
+    classes = language_classes(config.get_text_config())
     with torch.random.fork_rng(devices=[]):
         if encoder is None:
             encoder = vision.build_encoder(config.vision_config, config.dtype)
         with local_torch_dtype(config.dtype), no_init_weights(), shards.sharded_if_enabled(encoder):
             if getattr(config, "architecture", None):
                 # A user's constructor may touch its layers' weights, so they are sharded only when it is done.
-                with shards.paused() as sharding, language_models_built_in(config.text_config, sharding):
+                with shards.paused() as sharding, constructed_in(classes, sharding):
                     model = _constructed(model_class, config, encoder)
                 shards.shard_if_enabled(model)
             else:
