@@ -102,12 +102,20 @@ def own_attention(layer: nn.Module) -> Callable[..., Any]:
     return sys.modules[type(layer).__module__].eager_attention_forward
 
 
-def wrap_forward(layer_class: Any, wrap: Callable[[Any], Any]) -> type:
-    """A subclass whose `forward` is wrapped inside activation checkpointing, which newer versions build into it."""
-    forward = layer_class.forward
-    if forward.__code__.co_name == "forward_with_checkpointing":
-        forward = forward.__wrapped__
-    return type(layer_class.__name__, (layer_class,), {"forward": wrap(forward), "__module__": layer_class.__module__})
+def wrap_forwards(layers: list[Any], wrap: Callable[[Any], Any]) -> None:
+    """Wrap each layer's `forward` inside its hooks and its activation checkpointing, once for each class.
+
+    `Module.compile` would take in ZeRO-3's hooks, and newer versions build checkpointing into the class's `forward`.
+    An engine holds the layers by now, so each gets a subclass in place.
+    """
+    subclasses = {}
+    for kind in {type(layer) for layer in layers}:
+        forward = kind.forward
+        if forward.__code__.co_name == "forward_with_checkpointing":
+            forward = forward.__wrapped__
+        subclasses[kind] = type(kind.__name__, (kind,), {"forward": wrap(forward), "__module__": kind.__module__})
+    for layer in layers:
+        layer.__class__ = subclasses[type(layer)]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from m4.compat.torch import compile_for_any_length
-from m4.compat.transformers import wrap_forward
+from m4.compat.transformers import wrap_forwards
 
 # The makers' figures for dense bf16. The first that is in a card's name counts.
 STATED_TFLOPS = {
@@ -66,6 +66,4 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def compile_blocks(blocks: list[nn.Module]) -> None:
     """For any length. Blocks of a class share their code, and hooks and activation checkpointing stay outside it."""
-    compiled = {kind: wrap_forward(kind, compile_for_any_length) for kind in set(map(type, blocks))}
-    for block in blocks:
-        block.__class__ = compiled[type(block)]
+    wrap_forwards(blocks, compile_for_any_length)
