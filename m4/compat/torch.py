@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -62,3 +63,24 @@ def parameters_held_in(module: torch.nn.Module, kind: type) -> Iterator[None]:
         yield
     finally:
         module._parameters = plain
+
+
+def derived(module: torch.nn.Module, *bases: type) -> Any:
+    """A module of a class with these bases, which shares this one's weights, children and hooks, and so its keys.
+
+    transformers, timm and open_clip choose the classes of the modules that they build, and take no subclass of ours.
+    """
+    new = _unconstructed(*bases)
+    new.__setstate__(module.__getstate__())
+    return new
+
+
+def _unconstructed(*bases: type) -> Any:
+    return object.__new__(_class_with(bases) if len(bases) > 1 else bases[0])
+
+
+@cache
+def _class_with(bases: tuple[type, ...]) -> type:
+    # Libraries know their modules by name, as in `_no_split_modules`. Pickle could not find the class by that name.
+    name = next((base for base in bases if not base.__module__.startswith("m4.")), bases[0]).__name__
+    return type(name, bases, {"__reduce__": lambda self: (_unconstructed, bases, self.__getstate__())})

@@ -227,7 +227,7 @@ class VLOOMPreTrainedModelBase(Model):
 
     def post_init(self) -> None:
         if getattr(self.config, "decouple_vocabulary", None) and hasattr(self, "language_model"):
-            decouple_tables(self.language_model, self.config.num_pretrained_tokens)
+            decouple_tables(self, self.config.num_pretrained_tokens)
         super().post_init()
 
     def init_weights(self) -> None:

@@ -71,7 +71,7 @@ def _options(run: RunSettings) -> dict[str, Any]:
 def _frozen(model: Any, run: RunSettings) -> Any:
     settings = run.model
     # With no rows added, this only lets the head take the loss a chunk at a time.
-    decouple(model.get_output_embeddings(), 0)
+    decouple(model, model.get_output_embeddings(), 0)
     frozen = {"language": settings.freeze_text_layers, "vision": settings.freeze_vision_layers}
     frozen |= {"lm_head": settings.freeze_lm_head, "connector": settings.freeze_connector}
     parts = parts_of(model)

@@ -37,8 +37,8 @@ def build_language_model(config: PreTrainedConfig, num_pretrained_tokens: int) -
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
         raise UsageError(f"{config.model_type} models cannot be composed: they have no plain embedding and head.")
-    decouple(embedding, rows - num_pretrained_tokens)
-    decouple(head, rows - num_pretrained_tokens)
+    decouple(model, embedding, rows - num_pretrained_tokens)
+    decouple(model, head, rows - num_pretrained_tokens)
     tie_added_rows(model)
     let_added_tokens_pass(model, num_pretrained_tokens)
     return model
@@ -91,8 +91,8 @@ def _weight_shapes(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def decouple_tables(model: PreTrainedModel, num_pretrained_tokens: int) -> None:
-    """Give a language model that was built with plain tables the decoupled ones of `build_language_model`."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    """Give a model whose `language_model` was built with plain tables the decoupled ones of `build_language_model`."""
+    embedding, head = model.language_model.get_input_embeddings(), model.language_model.get_output_embeddings()
     if isinstance(embedding, DecoupledEmbedding) or type(head) is not nn.Linear:
         return
     added, device = embedding.num_embeddings - num_pretrained_tokens, embedding.weight.device
@@ -103,9 +103,9 @@ def decouple_tables(model: PreTrainedModel, num_pretrained_tokens: int) -> None:
     embedding.num_embeddings = head.out_features = num_pretrained_tokens
     if (embedding.padding_idx or 0) >= num_pretrained_tokens:
         embedding.padding_idx = None
-    decouple(embedding, added)
-    decouple(head, added)
-    tie_added_rows(model)
+    decouple(model, embedding, added)
+    decouple(model, head, added)
+    tie_added_rows(model.language_model)
 
 
 def language_classes(config: PreTrainedConfig) -> list[Any]:

@@ -1,13 +1,13 @@
 """An embedding and a head whose pretrained rows can stay frozen while added rows train."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from m4.compat.torch import derived
 from m4.errors import UsageError
 
 # (input, pretrained weight, pretrained bias, outputs of the added rows) -> anything
@@ -146,18 +146,14 @@ class DecoupledLinear(nn.Linear):
         )
 
 
-@cache
-def _decoupled_class(stock: type) -> type:
-    if stock is nn.Embedding:
-        return DecoupledEmbedding
-    if stock is nn.Linear:
-        return DecoupledLinear
-    # A family's own forward (Gemma's scales) stays first, and its super() call reaches both tables.
-    return type(f"Decoupled{stock.__name__}", (stock, DecoupledEmbedding), {})
-
-
-def decouple(module: Any, additional_rows: int) -> None:
-    """Turn a stock embedding or head into a decoupled one in place, keeping its weights, ties and shards."""
-    module.__class__ = _decoupled_class(module.__class__)
-    module.set_additional_rows(additional_rows)
-    module.partially_freeze = not module.weight.requires_grad
+def decouple(model: nn.Module, table: nn.Module, additional_rows: int) -> None:
+    """Put a decoupled embedding or head in the place of a stock one. It keeps that one's weights and ties."""
+    if type(table) in (nn.Embedding, nn.Linear):
+        decoupled = derived(table, DecoupledLinear if isinstance(table, nn.Linear) else DecoupledEmbedding)
+    else:
+        # A family's own forward (Gemma's scales) stays first, and its super() call reaches both tables.
+        decoupled = derived(table, type(table), DecoupledEmbedding)
+    for name in [name for name, module in model.named_modules(remove_duplicate=False) if module is table]:
+        model.set_submodule(name, decoupled)
+    decoupled.set_additional_rows(additional_rows)
+    decoupled.partially_freeze = not decoupled.weight.requires_grad

@@ -4,7 +4,6 @@ import json
 import logging
 from copy import deepcopy
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 
+from m4.compat.torch import derived
 from m4.errors import Outage, UsageError, first_line, suggestion
 from m4.models.loading.sources import Source
 from m4.models.vision import from_timm
@@ -98,15 +98,8 @@ def encode(encoder: nn.Module, pixels: Tensor) -> Tensor:
 def free_the_shape(encoder: Any) -> None:
     if hasattr(encoder, "trunk"):
         from_timm.free_the_shape(encoder.trunk)
-    elif hasattr(encoder, "class_embedding"):
-        encoder._embeds = partial(_embedded, encoder)
-
-
-def _embedded(tower: Any, pixels: Tensor) -> Tensor:
-    patches, table = tower.conv1(pixels), tower.positional_embedding
-    placed = as_tokens(patches) + resized_positions(table[1:], patches.shape[2], patches.shape[3], "bicubic")
-    first = (tower.class_embedding + table[0]).expand(len(pixels), 1, -1)
-    return tower.ln_pre(torch.cat([first, placed], dim=1).to(patches.dtype))
+    else:
+        encoder.takes_any_shape = True
 
 
 def _warn_of_published_settings(
@@ -161,16 +154,31 @@ def _name_and_tag(request: EncoderRequest) -> tuple[str, str]:
     return (f"local-dir:{location}" if Path(location).is_dir() else f"hf-hub:{location}"), ""
 
 
-def _giving_tokens(tower: Any) -> nn.Module:
-    tower.forward = partial(_tokens, tower)
-    return tower
+def _giving_tokens(tower: nn.Module) -> nn.Module:
+    return derived(tower, _GivingTokens, type(tower))
 
 
-def _tokens(tower: Any, pixels: Tensor) -> Tensor:
-    """The normalised output of the last block, with the class token first where the tower is open_clip's own ViT."""
-    has_class_token = hasattr(tower, "class_embedding")
-    outputs = tower.forward_intermediates(
-        pixels, indices=1, normalize_intermediates=True, intermediates_only=True, output_extra_tokens=has_class_token
-    )
-    patches = as_tokens(outputs["image_intermediates"][0])
-    return torch.cat([outputs["image_intermediates_prefix"][0], patches], dim=1) if has_class_token else patches
+class _GivingTokens:
+    takes_any_shape = False
+
+    def forward(self: Any, pixels: Tensor) -> Tensor:
+        """The normalised output of the last block, with the class token first in open_clip's own ViT."""
+        has_class_token = hasattr(self, "class_embedding")
+        outputs = self.forward_intermediates(
+            pixels,
+            indices=1,
+            normalize_intermediates=True,
+            intermediates_only=True,
+            output_extra_tokens=has_class_token,
+        )
+        patches = as_tokens(outputs["image_intermediates"][0])
+        return torch.cat([outputs["image_intermediates_prefix"][0], patches], dim=1) if has_class_token else patches
+
+    def _embeds(self: Any, pixels: Tensor) -> Tensor:
+        """That ViT's first step."""
+        if not self.takes_any_shape:
+            return super()._embeds(pixels)  # type: ignore[misc]
+        patches, table = self.conv1(pixels), self.positional_embedding
+        placed = as_tokens(patches) + resized_positions(table[1:], patches.shape[2], patches.shape[3], "bicubic")
+        first = (self.class_embedding + table[0]).expand(len(pixels), 1, -1)
+        return self.ln_pre(torch.cat([first, placed], dim=1).to(patches.dtype))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 
+from m4.compat.torch import derived
 from m4.errors import UsageError, first_line
 from m4.models.loading.sources import Source
 from m4.models.vision.backend import EncoderRequest, ImageSettings, as_tokens
@@ -98,5 +99,9 @@ def _create(request: EncoderRequest, **arguments: Any) -> Any:
 
 def _without_classifier(model: Any) -> nn.Module:
     model.reset_classifier(0)
-    model.forward = model.forward_features
-    return model
+    return derived(model, _GivingFeatures, type(model))
+
+
+class _GivingFeatures:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return self.forward_features(*args, **kwargs)

@@ -4,7 +4,6 @@ import inspect
 import logging
 import math
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, AutoImageProcessor, AutoModel, PreTrainedConfig
 
+from m4.compat.torch import derived
 from m4.compat.transformers import no_init_weights
 from m4.errors import UsageError
 from m4.models.loading.sources import Source, changed_config, described_config, located
@@ -78,13 +78,14 @@ def encode(encoder: Any, pixels: Tensor) -> Tensor:
 def free_the_shape(encoder: Any) -> None:
     """SigLIP's table is resized as its successor NaFlex does, so that a model can go out as one."""
     if encoder.config.model_type == "siglip_vision_model":
-        embeddings = getattr(encoder, "vision_model", encoder).embeddings
-        embeddings.interpolate_pos_encoding = partial(_positions, embeddings)
+        tower = getattr(encoder, "vision_model", encoder)
+        tower.embeddings = derived(tower.embeddings, _ResizingAsNaFlex, type(tower.embeddings))
 
 
-def _positions(embeddings: Any, _: Tensor, height: int, width: int) -> Tensor:
-    table, patch = embeddings.position_embedding(embeddings.position_ids)[0], embeddings.patch_size
-    return resized_positions(table, height // patch, width // patch, "bilinear")[None]
+class _ResizingAsNaFlex:
+    def interpolate_pos_encoding(self: Any, _: Tensor, height: int, width: int) -> Tensor:
+        table, patch = self.position_embedding(self.position_ids)[0], self.patch_size
+        return resized_positions(table, height // patch, width // patch, "bilinear")[None]
 
 
 def _encode_patches(encoder: Any, pixels: Tensor) -> Tensor:
