@@ -1,7 +1,6 @@
 """The three ways in to a composed model, with or without ZeRO-3."""
 
 import os
-from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,8 +34,8 @@ from m4.models.vision.features import end_at_feature_layer
 from m4.parallel import ranks
 
 PathLike = str | os.PathLike[str]
-# The config and hub options of the composition under way: override_vision_model's signature has no place for them.
-_COMPOSING: ContextVar[tuple[Any, dict[str, Any]]] = ContextVar("composing")
+# An encoder holds the config and hub options while it is filled, since override_vision_model has no place for them.
+_COMPOSING = "_vloom_composing"
 
 
 class VLOOMPreTrainedModelBase(Model):
@@ -159,7 +158,7 @@ class VLOOMPreTrainedModelBase(Model):
         cls, model: Any, vision_model_name: Any, vision_model_params: Any, torch_dtype: Any
     ) -> None:
         """Load an encoder whole, outside `zero.Init`, and copy it into `model.vision_model`, which may be sharded."""
-        config, hub = _COMPOSING.get((getattr(model, "config", None), {}))
+        config, hub = getattr(model.vision_model, _COMPOSING, (getattr(model, "config", None), {}))
         size = getattr(config, "image_size", None)
         dtype = arguments.parse_dtype(torch_dtype) or torch.float32
         encoder = vision.load_encoder(vision_model_name, vision_model_params, size, dtype, hub)
@@ -231,7 +230,7 @@ class VLOOMPreTrainedModelBase(Model):
         super().post_init()
 
     def init_weights(self) -> None:
-        if not custom_init.is_under_way():
+        if not custom_init.is_twin(self):
             super().init_weights()
 
     def save_pretrained(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
@@ -275,11 +274,9 @@ class VLOOMPreTrainedModelBase(Model):
             model = skeleton(cls, config, encoder)
             if config.vision_model_name:
                 params = getattr(config, "vision_model_params", None)
-                context = copy_context()
-                context.run(_COMPOSING.set, (config, hub))
-                context.run(
-                    cls.override_vision_model_wrapper, model, config, config.vision_model_name, params, config.dtype
-                )
+                vars(encoder)[_COMPOSING] = config, hub
+                cls.override_vision_model_wrapper(model, config, config.vision_model_name, params, config.dtype)
+                del vars(encoder)[_COMPOSING]
         loaded = load_language_model(model, files) if files else set()
         model._initialize_all_but(loaded, encoder, seed)
         adopt_generation_config(model, source)

@@ -17,7 +17,8 @@ from m4.models.attention.masks import Boundaries, VarlenMask
 
 # What each of transformers' implementations is called when it runs by document.
 BY_DOCUMENT = {"sdpa": "vloom_sdpa", "eager": "vloom_eager"}
-# Those of the call under way. A model hands its mask function none of our arguments.
+# Those of the call under way. A model hands its mask function none of our arguments, and a user's architecture may
+# not even pass the mask on.
 _DOCUMENTS: ContextVar[Boundaries | None] = ContextVar("documents", default=None)
 
 

@@ -6,7 +6,6 @@ backbones on the meta device.
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -21,17 +20,18 @@ from m4.models.language.building import language_classes
 from m4.models.loading import initialization
 from m4.models.parts import connector_names
 
-_SEED: ContextVar[int | None] = ContextVar("seed", default=None)
+# In the config that the twin's constructor is given.
+_SEED = "_vloom_twin_seed"
 
 
-def is_under_way() -> bool:
-    return _SEED.get() is not None
+def is_twin(model: PreTrainedModel) -> bool:
+    return hasattr(model.config, _SEED)
 
 
 def initialize_stock_parts(model: PreTrainedModel) -> None:
-    """While the twin is built, give what is built so far the values that it has in the stock model."""
-    if (seed := _SEED.get()) is not None:
-        initialization.initialize(model, seed, connector_names(model).__contains__)
+    """In the twin, give what is built so far the values that it has in the stock model."""
+    if is_twin(model):
+        initialization.initialize(model, getattr(model.config, _SEED), connector_names(model).__contains__)
 
 
 def initialize_named(model: PreTrainedModel, names: Collection[str], seed: int) -> None:
@@ -44,9 +44,10 @@ def initialize_named(model: PreTrainedModel, names: Collection[str], seed: int) 
 
 def _initialize_as_constructed(model: PreTrainedModel, names: set[str], seed: int) -> None:
     config = deepcopy(model.config)
+    config.update({_SEED: seed})
     # As everywhere in transformers, a class's own _init_weights has the last word.
     hooked = not type(model)._init_weights.__module__.startswith("m4.")
-    with initialization.plainly(seed, "architecture"), _as_twin(config.text_config, seed):
+    with initialization.plainly(seed, "architecture"), _as_twin(config.text_config):
         with torch.device("meta"):
             encoder = vision.build_encoder(config.vision_config, torch.float32)
         twin = type(model)(config, vision_model=encoder)
@@ -61,9 +62,8 @@ def _unset(model: PreTrainedModel) -> set[str]:
 
 
 @contextmanager
-def _as_twin(text_config: Any, seed: int) -> Iterator[None]:
+def _as_twin(text_config: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(_SEED.reset, _SEED.set(seed))
         stack.enter_context(constructed_in(language_classes(text_config), partial(torch.device, "meta")))
         # In this mode torch.empty gives NaNs, which show what nobody initialises.
         before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
