@@ -31,7 +31,6 @@ from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
 from m4.models.uncached_generation import generate_without_cache
 from m4.models.vision.features import end_at_feature_layer
-from m4.parallel import ranks
 
 PathLike = str | os.PathLike[str]
 # An encoder holds the config and hub options while it is filled, since override_vision_model has no place for them.
@@ -237,12 +236,12 @@ class VLOOMPreTrainedModelBase(Model):
         """As in transformers, only the first rank writes. When the model is sharded every rank must call this."""
         if shards.has_shards(self) and kwargs.get("state_dict") is None:
             kwargs["state_dict"] = shards.whole_on_main(self)
-            if not ranks.is_main():
+            if not shards.is_writer():
                 return
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("private", True)
         super().save_pretrained(save_directory, *args, **kwargs)
-        if not ranks.is_main() or not Path(save_directory).is_dir():
+        if not shards.is_writer() or not Path(save_directory).is_dir():
             return
         if not self.can_generate() and hasattr(self, "generation_config"):
             self.generation_config.save_pretrained(save_directory)

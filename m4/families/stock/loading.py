@@ -87,9 +87,6 @@ def _skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | Non
         or type(model.get_output_embeddings()) is not nn.Linear
     ):
         raise unsupported(source.name, f"the parts of a {config.model_type} model cannot be told apart")
-    for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention):
-            shards.gather_with_children(module)
     shards.declare_children(model)
     keep_soft_caps(language_model_of(model).config)
     keep_lone_image_tokens(model)

@@ -9,28 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from m4.code import Code, blamed
-from m4.compat.transformers import local_torch_dtype, mark_initialized
 from m4.errors import UsageError
 from m4.models.config import VLOOMConfig
-from m4.models.loading import shards
-from m4.models.loading.initialization import initialized_by
+from m4.models.loading.initialization import built_apart, plainly
 
 KEY = "model.connector"
 
 
 def build_own_connector(config: VLOOMConfig, out_features: int) -> nn.Module:
-    construct, dtype = _constructor(config, out_features), torch.get_default_dtype()
-    # A constructor may touch its layers' weights, which zero.Init would have taken away.
-    with shards.unsharded():
-        connector = construct()
-    for parameter in connector.parameters():
-        parameter.data = parameter.data.to(dtype)
-    for module in connector.modules():
-        mark_initialized(module)
-    initialized_by(connector, construct)
-    shards.gather_with_children(connector)
-    shards.shard_if_enabled(connector)
-    return connector
+    return built_apart(_constructor(config, out_features))
 
 
 def count_tokens(config: VLOOMConfig, grid: tuple[int, int] | None = None) -> int:
@@ -38,7 +25,7 @@ def count_tokens(config: VLOOMConfig, grid: tuple[int, int] | None = None) -> in
     assert config.vision_tokens and config.vision_width and config.vision_grid
     width = getattr(config.text_config, "word_embed_proj_dim", config.text_config.hidden_size)
     construct, name = _constructor(config, width), config.connector.own_name
-    with shards.unsharded(), torch.device("cpu"), local_torch_dtype(torch.float32), torch.random.fork_rng(devices=[]):
+    with plainly(0, "connector"):
         with blamed(KEY, f"{name}({config.vision_width}, {width}, **connector_params) failed"):
             connector = construct().eval()
         features = torch.randn(3, grid[0] * grid[1] if grid else config.vision_tokens, config.vision_width)

@@ -18,7 +18,7 @@ from m4.compat.transformers import keep_soft_caps, tie_also
 from m4.errors import UsageError
 from m4.models.language.decoupled import DecoupledEmbedding, decouple
 from m4.models.language.embedding import let_added_tokens_pass
-from m4.models.loading import shards
+from m4.models.loading.tying import meta_model
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def fit_sequence_length(config: PreTrainedConfig, seq_len: int) -> None:
         return
     longer = deepcopy(config)
     longer.max_position_embeddings = seq_len
-    if _weight_shapes(longer) != _weight_shapes(deepcopy(config)):
+    if _weight_shapes(longer) != _weight_shapes(config):
         raise UsageError(
             f"seq_len is {seq_len}, but this {config.model_type} model has a learned table of {limit} positions "
             f"(max_position_embeddings). Set seq_len to {limit} or less."
@@ -85,9 +85,7 @@ def fit_sequence_length(config: PreTrainedConfig, seq_len: int) -> None:
 
 
 def _weight_shapes(config: PreTrainedConfig) -> dict[str, Any]:
-    with shards.unsharded(), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    return {name: weight.shape for name, weight in model.state_dict().items()}
+    return {name: weight.shape for name, weight in meta_model(AutoModelForCausalLM, config).state_dict().items()}
 
 
 def decouple_tables(model: PreTrainedModel, num_pretrained_tokens: int) -> None:

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from m4.compat.transformers import local_torch_dtype
+from m4.compat.transformers import local_torch_dtype, mark_initialized
 from m4.models.loading import shards
-from m4.parallel import ranks
 
 _CONSTRUCTOR = "_vloom_constructor"
 
@@ -36,9 +35,20 @@ def plainly(seed: int, name: str) -> Iterator[None]:
         yield
 
 
-def initialized_by(module: nn.Module, construct: Callable[[], nn.Module]) -> None:
-    """Have a module start with the values that its constructor gives."""
+def built_apart(construct: Callable[[], nn.Module]) -> nn.Module:
+    """A user's module in the default dtype, which starts with the values that its own constructor gives."""
+    dtype = torch.get_default_dtype()
+    # A constructor may touch its layers' weights, which zero.Init would have taken away.
+    with shards.unsharded():
+        module = construct()
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    for part in module.modules():
+        mark_initialized(part)
     vars(module)[_CONSTRUCTOR] = construct
+    shards.gather_with_children(module)
+    shards.shard_if_enabled(module)
+    return module
 
 
 def copy_all(source: nn.Module, target: nn.Module, is_wanted: Callable[[str], bool]) -> None:
@@ -88,8 +98,7 @@ def _on_cpu_in_fp32(kept: list[Any], discarded: list[Any]) -> Iterator[None]:
         try:
             yield
             for parameter in kept:
-                if ranks.is_main() or not shards.is_sharded(parameter):
-                    originals[parameter].copy_(parameter.data)
+                originals[parameter].copy_(parameter.data)
         finally:
             for parameter, data in originals.items():
                 parameter.data = data

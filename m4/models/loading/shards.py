@@ -56,6 +56,11 @@ def write(target: Tensor, value: Tensor) -> None:
             target.copy_(value)
 
 
+def is_writer() -> bool:
+    """Whether this process writes a model's files. Of several ranks, only the first does."""
+    return ranks.is_main()
+
+
 def whole_on_main(model: nn.Module) -> dict[str, Tensor | None]:
     """A state dict whose tensors only the first rank keeps. Every rank must call this."""
     weights, whole = model.state_dict(keep_vars=True), {}
@@ -166,19 +171,20 @@ def shard_if_enabled(*modules: nn.Module) -> None:
 
 
 def gather_with_children(module: nn.Module) -> None:
-    """Mark a module that may read its children's weights without calling them."""
+    """Mark a module that may read its children's weights without calling them, as `nn.MultiheadAttention` does."""
     vars(module)[_READS_CHILDREN] = True
 
 
 def declare_children(model: nn.Module) -> None:
-    """Tell DeepSpeed's engine of the marked modules. As leaves, those with frozen inputs would lose their gradients."""
+    """Tell DeepSpeed's engine of such modules. As leaves, those with frozen inputs would lose their gradients."""
     if not has_shards(model):
         return
     import deepspeed
 
-    for module in (module for module in model.modules() if _READS_CHILDREN in vars(module)):
-        for parameter in (parameter for child in module.children() for parameter in child.parameters()):
-            deepspeed.zero.register_external_parameter(module, parameter)
+    for module in model.modules():
+        if _READS_CHILDREN in vars(module) or isinstance(module, nn.MultiheadAttention):
+            for parameter in (parameter for child in module.children() for parameter in child.parameters()):
+                deepspeed.zero.register_external_parameter(module, parameter)
 
 
 @contextmanager

@@ -26,9 +26,6 @@ def skeleton(model_class: Any, config: PreTrainedConfig, encoder: nn.Module | No
                 shards.shard_if_enabled(model)
             else:
                 model = _constructed(model_class, config, encoder)
-    for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention):
-            shards.gather_with_children(module)
     shards.declare_children(model)
     model.tie_weights()
     model.apply_freezing()

@@ -144,8 +144,6 @@ def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
     for module in encoder.modules():
         if isinstance(module, BatchNorm):
             module.to(dtype)
-        if isinstance(module, nn.MultiheadAttention):
-            shards.gather_with_children(module)
         # Keeps the composed model's initialisation away.
         mark_initialized(module)
         vars(module)["_in_vloom_encoder"] = True
