@@ -1,16 +1,13 @@
 """The family for a run."""
 
-from contextlib import nullcontext
-
 import torch
 
 from m4.checkpoints.checkpoint import Checkpoint
-from m4.code import blamed
 from m4.config.settings import RunSettings
 from m4.families import Family
 from m4.families.composed.family import Composed
-from m4.families.composed.start import first_model, resumed_model
-from m4.families.custom.family import KEY, Own
+from m4.families.composed.start import blaming_the_class, first_model, resumed_model
+from m4.families.custom.family import Own
 from m4.families.stock.family import Stock
 from m4.families.stock.start import stock_source
 from m4.models.parts import is_own
@@ -19,7 +16,6 @@ from m4.models.parts import is_own
 def build_family(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Family:
     if source := stock_source(run, checkpoint):
         return Stock(run, source, dtype, checkpoint)
-    named = run.model.architecture
-    with blamed(KEY, f"cannot build {named.own_name}") if named else nullcontext():
+    with blaming_the_class(run):
         model, processor = resumed_model(run, dtype, checkpoint) if checkpoint else first_model(run, dtype)
     return (Own if is_own(type(model)) else Composed)(run, model, processor)

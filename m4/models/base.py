@@ -17,7 +17,7 @@ from m4.models import parts, vision
 from m4.models.config import VLOOMConfig
 from m4.models.connectors.connector import Connector
 from m4.models.connectors.custom import build_own_connector
-from m4.models.idefics.reading import foreign_format, imported_weights
+from m4.models.idefics.reading import foreign_format, saved_weights
 from m4.models.language.building import decouple_tables
 from m4.models.language.decoupled import DecoupledEmbedding, DecoupledLinear
 from m4.models.loading import arguments, custom_init, initialization, shards
@@ -111,14 +111,12 @@ class VLOOMPreTrainedModelBase(Model):
         if new_model:
             model = cls._compose(config, name, hub)
         elif is_resume:
-            model = skeleton(cls, config)
-            model._note_origin(saved)
+            model = cls._skeleton(config, saved)
         elif saved is None:
             raise UsageError("Name the folder or hub id of a saved model.")
         elif streamed:
-            model = skeleton(cls, config)
-            model._note_origin(saved)
-            fill(model, imported_weights(saved, foreign) if foreign else WeightFiles.at(saved))
+            model = cls._skeleton(config, saved)
+            fill(model, saved_weights(saved))
         else:
             model, report = load_whole(super().from_pretrained, saved, config, kwargs)
             if model.can_generate():
@@ -135,10 +133,8 @@ class VLOOMPreTrainedModelBase(Model):
         """A model with random weights throughout."""
         as_given, origin = {"config": config, "seq_len": seq_len} | kwargs, arguments.config_folder(config)
         hub, dtype = take_hub_options(kwargs), arguments.take_dtype(kwargs)
-        trusted, config = (
-            bool(kwargs.pop("trust_remote_code", False)),
-            arguments.as_config(cls.config_class, config, kwargs),
-        )
+        trusted = bool(kwargs.pop("trust_remote_code", False))
+        config = arguments.as_config(cls.config_class, config, kwargs)
         if (chosen := class_for(cls, VLOOMPreTrainedModelBase, config, origin, trusted)) is not cls:
             return chosen.from_config(**as_given)
         seed = initialization.draw_seed()
@@ -287,7 +283,10 @@ class VLOOMPreTrainedModelBase(Model):
         wanted = {name for name, weight in self.named_parameters(remove_duplicate=False) if id(weight) not in done}
         custom_init.initialize_named(self, wanted | {name for name, _ in self.named_buffers()}, seed)
 
-    def _note_origin(self, source: Source | None) -> None:
+    @classmethod
+    def _skeleton(cls, config: PreTrainedConfig, source: Source | None) -> Self:
+        model = skeleton(cls, config)
         if source:
-            self.name_or_path = self.config.name_or_path = source.name
-            adopt_generation_config(self, source)
+            model.name_or_path = model.config.name_or_path = source.name
+            adopt_generation_config(model, source)
+        return model

@@ -6,7 +6,7 @@ from typing import Any
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.checkpoints.finding import CONFIG_FILE, find_checkpoint
 from m4.hub.snapshot import resolved_once
-from m4.models.idefics.reading import foreign_format, imported_weights
+from m4.models.idefics.reading import saved_weights
 from m4.models.loading.saved import fill
 from m4.models.loading.sources import Source, take_hub_options
 from m4.models.loading.weights import WeightFiles
@@ -24,17 +24,11 @@ def model_from_checkpoint(checkpoint: Checkpoint, merge_adapters: bool = True, *
 def load_model(source: str | Path, **options: Any) -> VLOOMForCausalLM:
     """From a hub id, a saved model, a checkpoint or a run's folder."""
     checkpoint = find_checkpoint(source, **take_hub_options(dict(options)))
-    return (
-        model_from_checkpoint(checkpoint, **options)
-        if checkpoint
-        else VLOOMForCausalLM.from_pretrained(source, **options)
-    )
+    if checkpoint:
+        return model_from_checkpoint(checkpoint, **options)
+    return VLOOMForCausalLM.from_pretrained(source, **options)
 
 
 def weights_at(source: str) -> WeightFiles:
     """The weights that `load_model` reads."""
-    if checkpoint := find_checkpoint(source):
-        return checkpoint.weights()
-    saved = Source(source)
-    foreign = foreign_format(saved)
-    return imported_weights(saved, foreign) if foreign else WeightFiles.at(saved)
+    return checkpoint.weights() if (checkpoint := find_checkpoint(source)) else saved_weights(Source(source))

@@ -1,7 +1,7 @@
 """The composed model that a run starts with."""
 
 from collections.abc import Collection, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from m4.models.language.tokens import add_tokens
 from m4.models.language.vocabulary import smart_tokenizer_and_embedding_resize
 from m4.models.loading import shards
 from m4.models.loading.arguments import saved_config
+from m4.models.loading.own_code import KEY
 from m4.models.loading.sources import Source, located
 from m4.models.loading.weights import WeightFiles, converted, load_weights
 from m4.models.parts import encoder_of
@@ -53,6 +54,12 @@ def loading_options(run: RunSettings, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
+def blaming_the_class(run: RunSettings) -> AbstractContextManager[None]:
+    """Inside, a failure is put down to the architecture that the run names, if any."""
+    named = run.model.architecture
+    return blamed(KEY, f"cannot build {named.own_name}") if named else nullcontext()
+
+
 def weightless_model(run: RunSettings) -> Any:
     """The run's model on the meta device, for its shapes and its processor."""
     if stock := stock_source(run):
@@ -61,13 +68,10 @@ def weightless_model(run: RunSettings) -> Any:
             if run.model.lora:
                 add_lora(model, run.model.lora, run.train.seed)
         return model
-    source, settings, named = run.model.pretrained, _new_settings(run), run.model.architecture
+    source, settings = run.model.pretrained, _new_settings(run)
     if source is not None:
         source, settings = str(description_of(source)), _changes(run)
-    with (
-        torch.device("meta"),
-        blamed("model.architecture", f"cannot build {named.own_name}") if named else nullcontext(),
-    ):
+    with torch.device("meta"), blaming_the_class(run):
         model = VLOOMForCausalLM.from_pretrained(source, is_resume=True, seq_len=run.data.seq_len, **settings)
         if run.model.lora:
             add_lora(model, run.model.lora, run.train.seed)

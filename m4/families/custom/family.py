@@ -31,12 +31,11 @@ from m4.models.language.loss import CrossEntropy, Reduction, Scores, picked, spr
 from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import lay_out
 from m4.models.loading import shards
+from m4.models.loading.own_code import KEY
 from m4.models.parts import connector_names, language_model_of
 from m4.models.vloom import VLOOMForCausalLM
 
 logger = logging.getLogger(__name__)
-
-KEY = "model.architecture"
 
 
 class Own(Composed):

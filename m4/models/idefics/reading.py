@@ -50,8 +50,11 @@ def imported_config(source: Source) -> VLOOMConfig:
     return config
 
 
-def imported_weights(source: Source, format: str) -> WeightFiles:
-    files = WeightFiles.at(source)
+def saved_weights(source: Source) -> WeightFiles:
+    """Under our names, whichever of the formats they have."""
+    files, format = WeightFiles.at(source), foreign_format(source)
+    if format is None:
+        return files
     stored = {keys.ours(key, format): key for key in files.file_of}
 
     def read(name: str) -> Tensor:

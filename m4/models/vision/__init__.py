@@ -1,6 +1,8 @@
 """Vision encoders from any library, behind one small interface."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -95,8 +97,7 @@ def encode(encoder: nn.Module, config: PreTrainedConfig, pixels: Tensor) -> Tens
 def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, int]:
     """Tokens for one image, their width, and the side of the grid of patches among them."""
     try:
-        with shards.unsharded(), torch.device("meta"), torch.no_grad():
-            encoder = build_encoder(deepcopy(config), torch.float32).eval()
+        with _weightless(config) as encoder:
             run = partial(encode, encoder, config, torch.empty(1, 3, image_size, image_size))
             _, tokens, width = run().shape
             if hasattr(config, features.LAYER):
@@ -112,13 +113,9 @@ def output_shape(config: PreTrainedConfig, image_size: int) -> tuple[int, int, i
 def check_any_shape(config: PreTrainedConfig, patch: int, other_tokens: int, name: str) -> None:
     """Refuse an encoder that does not give a token for each patch of a wide and of a tall image."""
     try:
-        with shards.unsharded(), torch.device("meta"), torch.no_grad():
-            encoder = build_encoder(deepcopy(config), torch.float32).eval()
-            grids = (1, 3), (5, 2)
-            counts = [
-                encode(encoder, config, torch.empty(1, 3, rows * patch, columns * patch)).shape[1]
-                for rows, columns in grids
-            ]
+        with _weightless(config) as encoder:
+            images = torch.empty(1, 3, patch, 3 * patch), torch.empty(1, 3, 5 * patch, 2 * patch)
+            counts = [encode(encoder, config, image).shape[1] for image in images]
         problem = None if counts == [other_tokens + 3, other_tokens + 10] else "its tokens do not follow the patches"
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         problem = first_line(error)
@@ -136,6 +133,12 @@ def vision_model_name_to_model(name: str, model: nn.Module) -> nn.Module:
 def is_encoder(module: nn.Module) -> bool:
     """Whether it is an encoder that was built here, or a part of one."""
     return "_in_vloom_encoder" in vars(module)
+
+
+@contextmanager
+def _weightless(config: PreTrainedConfig) -> Iterator[nn.Module]:
+    with shards.unsharded(), torch.device("meta"), torch.no_grad():
+        yield build_encoder(deepcopy(config), torch.float32).eval()
 
 
 def _ready(encoder: nn.Module, dtype: torch.dtype) -> nn.Module:
