@@ -14,7 +14,7 @@ from m4.checkpoints.finding import description_of, find_checkpoint
 from m4.errors import UsageError
 from m4.export import idefics, idefics3, lfm2_vl, llava
 from m4.export.adapter import write_adapter
-from m4.export.check import StockFormat, check_same_answers
+from m4.export.check import check_same_answers
 from m4.export.gguf import write_gguf
 from m4.families.composed.formats import check_fit
 from m4.families.composed.loading import load_model, model_from_checkpoint
@@ -29,7 +29,7 @@ from m4.training.folder.final_model import export_checkpoint, write_summary
 
 logger = logging.getLogger(__name__)
 
-STOCK_FORMATS: dict[str, StockFormat] = {each.NAME: each for each in (idefics, idefics3, llava, lfm2_vl)}
+STOCK_FORMATS = {each.FORMAT.name: each.FORMAT for each in (idefics, idefics3, llava, lfm2_vl)}
 
 
 def export(
@@ -80,7 +80,7 @@ def _write(
     if format == "gguf":
         write_gguf(model, processor, folder, llama_cpp)
         return
-    STOCK_FORMATS[format].stock_model(model).save_pretrained(folder)
-    STOCK_FORMATS[format].stock_processor(model, processor).save_pretrained(folder)
+    STOCK_FORMATS[format].model(model).save_pretrained(folder)
+    STOCK_FORMATS[format].processor(model, processor).save_pretrained(folder)
     difference = check_same_answers(model, processor, STOCK_FORMATS[format], folder)
     logger.info("Stock transformers gives the same ids, and logits within %.1g.", difference)

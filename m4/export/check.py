@@ -1,7 +1,9 @@
 """Checking that stock transformers gives an exported folder the answers that our model gives."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import transformers as hf
@@ -16,20 +18,6 @@ TOLERANCE = 1e-3
 QUESTION = "What is in the image?"
 
 
-class StockFormat(Protocol):
-    NAME: str
-
-    def stock_model(self, model: VLOOMForCausalLM) -> hf.PreTrainedModel: ...
-
-    def stock_processor(self, model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin: ...
-
-    def prompts(self, ours: VLOOMProcessor, stock: Any, image: Image.Image) -> tuple[Any, Any]:
-        """A question about the image, from each of the two processors."""
-
-    def likely_cause(self, model: VLOOMForCausalLM) -> str:
-        """A sentence on why the logits differ, or nothing."""
-
-
 def trial_image(size: tuple[int, int] = (333, 201)) -> Image.Image:
     """It has fine detail, and is no square, so that a difference in resizing or cropping shows."""
     detail = Image.effect_mandelbrot(size, (-0.9, 0.0, -0.55, 0.25), 60)
@@ -38,12 +26,26 @@ def trial_image(size: tuple[int, int] = (333, 201)) -> Image.Image:
     )
 
 
-def chat_prompts(ours: Any, stock: Any, image: Image.Image, **options: Any) -> tuple[Any, Any]:
-    """Each through its own chat template."""
+def chat_inputs(processor: Any, image: Image.Image, **options: Any) -> Any:
+    """A question about the image, through the processor's own chat template."""
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]}]
     asking = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    first, second = (each.apply_chat_template(chat, **asking, processor_kwargs=dict(options)) for each in (ours, stock))
-    return first, second
+    return processor.apply_chat_template(chat, **asking, processor_kwargs=options)
+
+
+def chat_prompts(ours: Any, stock: Any, image: Image.Image, **options: Any) -> tuple[Any, Any]:
+    return chat_inputs(ours, image, **options), chat_inputs(stock, image, **options)
+
+
+@dataclass(frozen=True)
+class StockFormat:
+    name: str
+    model: Callable[[VLOOMForCausalLM], hf.PreTrainedModel]
+    processor: Callable[[VLOOMForCausalLM, VLOOMProcessor], hf.ProcessorMixin]
+    # A question about an image, from our processor and from the stock one.
+    prompts: Callable[[VLOOMProcessor, Any, Image.Image], tuple[Any, Any]] = chat_prompts
+    # A sentence on why the logits differ, or nothing.
+    likely_cause: Callable[[VLOOMForCausalLM], str] = lambda _: ""
 
 
 @torch.no_grad()
@@ -53,10 +55,10 @@ def check_same_answers(model: VLOOMForCausalLM, processor: VLOOMProcessor, forma
     ours, inputs = format.prompts(processor, hf.AutoProcessor.from_pretrained(folder), trial_image())
     if not torch.equal(ours["input_ids"], inputs["input_ids"]):
         raise UsageError(
-            f"The {format.NAME} processor gives other token ids than this model's, so nothing was exported."
+            f"The {format.name} processor gives other token ids than this model's, so nothing was exported."
         )
     expected = model(**ours).logits[..., : model.config.num_tokens]
-    return checked_difference(stock(**inputs).logits, expected, format.NAME, format.likely_cause(model))
+    return checked_difference(stock(**inputs).logits, expected, format.name, format.likely_cause(model))
 
 
 def checked_difference(found: torch.Tensor, expected: torch.Tensor, name: str, cause: str = "") -> float:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from m4.errors import UsageError
 from m4.export import lfm2_vl, llama_server
-from m4.export.check import QUESTION, trial_image
+from m4.export.check import QUESTION, chat_inputs, trial_image
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
@@ -27,7 +27,7 @@ TOLERANCE = 0.05
 def write_gguf(model: VLOOMForCausalLM, processor: VLOOMProcessor, folder: Path, llama_cpp: Path | None) -> None:
     if llama_cpp is None or not (llama_cpp / CONVERTER).is_file():
         raise UsageError(f"The gguf format needs --llama-cpp, the folder of llama.cpp's source that has {CONVERTER}.")
-    stock, stock_processor = lfm2_vl.stock_model(model), lfm2_vl.stock_processor(model, processor)
+    stock, stock_processor = lfm2_vl.FORMAT.model(model), lfm2_vl.FORMAT.processor(model, processor)
     with TemporaryDirectory(dir=folder) as scratch:
         text, vision = Path(scratch, "text"), Path(scratch, "vision")
         weights = {name: value.contiguous() for name, value in stock.state_dict().items()}
@@ -75,10 +75,7 @@ def _check(model: VLOOMForCausalLM, processor: VLOOMProcessor, folder: Path) -> 
     settings = processor.image_processor.settings
     rows, columns = processor.image_processor.grid((333, 201))
     image = trial_image((columns * settings.patch * settings.merge, rows * settings.patch * settings.merge))
-    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]}]
-    inputs = processor.apply_chat_template(
-        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-    )
+    inputs = chat_inputs(processor, image)
     expected = model(**inputs).logits[0, -1].log_softmax(-1)
     with llama_server.running(folder, processor) as address:
         answer = llama_server.ask(address, image, QUESTION, max_tokens=1, logprobs=True, top_logprobs=5)

@@ -1,24 +1,19 @@
 """The format of transformers' Idefics."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import transformers as hf
 from PIL import Image
 
-from m4.export.check import QUESTION
+from m4.export.check import QUESTION, StockFormat
 from m4.export.preprocessing import image_options, stock_tokenizer
 from m4.families.composed.as_idefics import as_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
 
 logger = logging.getLogger(__name__)
-
-NAME = "idefics"
-
-
-def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
-    return as_stock_model(model, NAME)
 
 
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
@@ -41,5 +36,4 @@ def prompts(ours: VLOOMProcessor, stock: Any, image: Image.Image) -> tuple[Any, 
     return own, {**theirs, "pixel_values": own["pixel_values"][None]}
 
 
-def likely_cause(model: VLOOMForCausalLM) -> str:
-    return ""
+FORMAT = StockFormat("idefics", partial(as_stock_model, format="idefics"), stock_processor, prompts)

@@ -1,22 +1,17 @@
 """The format of transformers' Idefics3, which SmolVLM has."""
 
+from functools import partial
 from typing import Any
 
 import transformers as hf
 from PIL import Image
 
 from m4.compat.torchvision import HAS_LANCZOS
-from m4.export.check import chat_prompts
+from m4.export.check import StockFormat, chat_prompts
 from m4.export.preprocessing import image_options, stock_tokenizer
 from m4.families.composed.as_idefics import as_stock_model
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-
-NAME = "idefics3"
-
-
-def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
-    return as_stock_model(model, NAME)
 
 
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
@@ -42,3 +37,6 @@ def likely_cause(model: VLOOMForCausalLM) -> str:
     grid = model.config.vision_grid
     hint = " Idefics3 misplaces patches unless their number a side, set by image_size, is a power of two."
     return hint if grid & (grid - 1) else ""
+
+
+FORMAT = StockFormat("idefics3", partial(as_stock_model, format="idefics3"), stock_processor, prompts, likely_cause)

@@ -2,14 +2,11 @@
 
 import transformers as hf
 
-from m4.export.check import chat_prompts as prompts
+from m4.export.check import StockFormat
 from m4.export.preprocessing import image_options, stock_tokenizer
-from m4.families.composed.as_stock import as_lfm2_vl as stock_model
+from m4.families.composed.as_stock import as_lfm2_vl
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-
-__all__ = ["NAME", "likely_cause", "prompts", "stock_model", "stock_processor"]
-NAME = "lfm2_vl"
 
 
 def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.ProcessorMixin:
@@ -26,5 +23,4 @@ def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.Pr
     return hf.Lfm2VlProcessor(images, stock_tokenizer(processor, adds_bos=False), processor.chat_template)
 
 
-def likely_cause(model: VLOOMForCausalLM) -> str:
-    return ""
+FORMAT = StockFormat("lfm2_vl", as_lfm2_vl, stock_processor)

@@ -3,16 +3,13 @@
 import transformers as hf
 
 from m4.compat.transformers import save_as_published
-from m4.export.check import chat_prompts as prompts
+from m4.export.check import StockFormat
 from m4.export.preprocessing import image_options, stock_tokenizer
 from m4.families.composed.as_stock import as_llava
 from m4.models.language.tokens import BOUNDARY, IMAGE
 from m4.models.vision import features
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
-
-__all__ = ["NAME", "likely_cause", "prompts", "stock_model", "stock_processor"]
-NAME = "llava"
 
 
 def stock_model(model: VLOOMForCausalLM) -> hf.PreTrainedModel:
@@ -46,5 +43,4 @@ def stock_processor(model: VLOOMForCausalLM, processor: VLOOMProcessor) -> hf.Pr
     )
 
 
-def likely_cause(model: VLOOMForCausalLM) -> str:
-    return ""
+FORMAT = StockFormat("llava", stock_model, stock_processor)

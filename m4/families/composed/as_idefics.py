@@ -14,7 +14,6 @@ from m4.models.vloom import VLOOMForCausalLM
 
 
 def as_stock_model(model: VLOOMForCausalLM, format: str) -> hf.PreTrainedModel:
-    """It shares the weights that need no change."""
     config, weights = model.config, dict(model.state_dict())
     size = config.image_settings["size"]
     if size != config.vision_config.image_size:
