@@ -14,7 +14,7 @@ from m4.models.loading import shards
 from m4.models.parts import encoder_of, language_model_of, trains
 
 # The types of layer that attend, each with the setting, if any, that limits how far.
-_REACHES = {
+_WINDOWS = {
     "attention": "",
     "full_attention": "",
     "hybrid": "",
@@ -60,10 +60,10 @@ class FlopCounter:
     def count(self, lengths: list[int], learned_tokens: int, images: float, encoded: float, area: float = 1) -> Flops:
         """`lengths` are the documents'. `area` is the mean image's, as a share of the encoder's square."""
         text = sum(lengths) * self.per_token + learned_tokens * self.per_learned_token
-        seeing = encoded * self._per_pair_of_patches * (area * self._patches) ** 2 + sum(lengths) * self._crossing
+        visual = encoded * self._per_pair_of_patches * (area * self._patches) ** 2 + sum(lengths) * self._crossing
         return Flops(
             text + area * (images * self.per_image + encoded * self.per_encoding),
-            self._text.count(lengths) + seeing,
+            self._text.count(lengths) + visual,
         )
 
 
@@ -76,14 +76,14 @@ class TextAttention:
         for index, kind in enumerate(kinds):
             layer = config.per_layer_config[index] if config.is_heterogeneous else config
             heads = getattr(layer, "num_attention_heads", 0)
-            if kind in _REACHES and isinstance(heads, int) and heads:
-                reach = getattr(layer, _REACHES[kind], None)
-                self._widths[reach] += heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+            if kind in _WINDOWS and isinstance(heads, int) and heads:
+                window = getattr(layer, _WINDOWS[kind], None)
+                self._widths[window] += heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
 
     def count(self, lengths: list[int]) -> int:
         return sum(
-            12 * width * length * min(length, reach or length)
-            for reach, width in self._widths.items()
+            12 * width * length * min(length, window or length)
+            for window, width in self._widths.items()
             for length in lengths
         )
 

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # Short sequences share a block up to this size: many small calls cost more than the attention that they save.
 BLOCK_TOKENS = {"cpu": 128, "cuda": 1024}
 # From queries, keys and values (rows, heads, tokens, dim) and a boolean mask to (rows, tokens, heads, dim).
-# Without a mask it is plain attention, causal if the reach is.
+# Without a mask it is plain attention, causal if the `VarlenMask` is.
 BlockAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 

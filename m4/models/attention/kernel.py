@@ -53,16 +53,16 @@ def check(device: torch.device) -> None:
 def largest_error(back_end: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> float:
     """Over outputs and gradients, for documents, images and shared beginnings, with windows and grouped heads."""
     documents, images = Boundaries.of([1, 150, 7, 33]), Boundaries.of([4] * 4)
-    reaches: tuple[VarlenMask, ...] = (
+    masks: tuple[VarlenMask, ...] = (
         VarlenMask(documents, documents, True),
         VarlenMask(documents, documents, True, 5),
         VarlenMask(documents, images),
     )
     branches = Boundaries.of([1, 170, 27, 33])
-    reaches += VarlenMask(documents, branches, True), VarlenMask(documents, branches, True, 9)
+    masks += VarlenMask(documents, branches, True), VarlenMask(documents, branches, True, 9)
     errors, chance = [], torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        for varlen_mask in reaches:
+        for varlen_mask in masks:
             queries, keys = (sum(documents.lengths), 4, 32), (sum(varlen_mask.keys.lengths), 2, 32)
             states = [
                 torch.randn(shape, generator=chance, device="cpu").to(dtype) for shape in (queries, keys, keys, queries)
