@@ -80,7 +80,7 @@ class AddsALoss(VLOOMForCausalLM):
         return output
 
 
-class InvertsPictures(VLOOMForCausalLM):
+class InvertsImages(VLOOMForCausalLM):
     def forward(self, input_ids, pixel_values=None, **kwargs):
         return super().forward(input_ids, pixel_values=None if pixel_values is None else -pixel_values, **kwargs)
 
