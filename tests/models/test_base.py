@@ -123,6 +123,19 @@ def test_a_users_own_architecture(backbones, architecture, tmp_path):
     assert_close(architecture.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+class KeepsTheEmbeddingAtHand(OwnArchitecture):
+    def post_init(self):
+        self.embed = self.language_model.get_input_embeddings()
+        super().post_init()
+
+
+def test_a_second_name_for_the_embedding_has_the_added_rows_too(backbones):
+    model = KeepsTheEmbeddingAtHand.from_pretrained_models(
+        backbones.language(), vision_model_name=backbones.vision(), added_tokens=["<box>"]
+    )
+    assert isinstance(model.embed, DecoupledEmbedding) and model.embed is model.get_input_embeddings()
+
+
 class ForkConfig(hf.LlamaConfig):
     model_type = "fork_of_llama"
 

@@ -1,7 +1,9 @@
 """Encoders from each library, against the library's own model and preprocessing."""
 
 import json
+import pickle
 import shutil
+from copy import deepcopy
 
 import open_clip
 import pytest
@@ -71,6 +73,17 @@ def test_open_clip_encoders(backbones, naming, tmp_path):
     assert_close(tokens[:, 1:], patches)
     assert_close(tokens[:, 0] @ source.visual.proj, pooled)
     assert backbones.compose(vision_model_name=name, image_size=24)[0].config.vision_grid == 6
+
+
+@pytest.mark.parametrize("kind", ["siglip", "test_vit", "open_clip"])
+def test_a_copy_or_a_pickle_of_an_encoder_gives_the_same_tokens_from_weights_of_its_own(backbones, kind):
+    model, _ = backbones.compose(kind=kind, image_fit="native")
+    patch = model.config.image_settings["patch"]
+    pixels = torch.randn(1, 3, 2 * patch, 5 * patch)
+    expected, copies = tokens_of(model, pixels), [deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.vision_model.to("meta")
+    for copy in copies:
+        assert_close(tokens_of(copy, pixels), expected, rtol=0, atol=0)
 
 
 SWIN = {"pretrained": False, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 2}
