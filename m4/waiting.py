@@ -1,11 +1,13 @@
-"""How long to wait before a request is tried again: as the server says, or else by our own pauses."""
+"""Trying a request again: after the wait that the server asks for, or else after our own pauses."""
 
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 # For one request in all. It is less than the time for which the other ranks wait by default.
 MOST_SECONDS = 1200
 MOST_WAITS = 30
@@ -32,20 +34,26 @@ def asked_wait(status: int | None, headers: Mapping[str, str]) -> float | None:
     return max(0, seconds - time.time()) if seconds and seconds > 1e9 else seconds
 
 
-class Pauses:
-    """Those of one request. Waits that the server asks for do not use up our own."""
-
-    def __init__(self, own: Iterable[float], most_seconds: float = MOST_SECONDS) -> None:
-        self._own, self._seconds_left, self._waits_left = iter(own), most_seconds, MOST_WAITS
-
-    def next(self, asked: float | None) -> float | None:
-        """None when it is time to give up."""
-        if asked is None:
-            return next(self._own, None)
-        pause = max(asked, 1)
-        self._seconds_left -= pause
-        self._waits_left -= 1
-        return pause if self._seconds_left >= 0 and self._waits_left >= 0 else None
+def with_retries(
+    call: Callable[[], T],
+    passing: type[Exception],
+    pauses: Iterable[float],
+    warn: Callable[[Any, float], None] = lambda error, pause: None,
+    most_seconds: float = MOST_SECONDS,
+) -> T:
+    """Repeat a call while it raises `passing`. An error's `asked_wait` is obeyed, and uses up none of our `pauses`."""
+    own, waits = iter(pauses), list[float]()
+    while True:
+        try:
+            return call()
+        except passing as error:
+            if (asked := getattr(error, "asked_wait", None)) is not None:
+                waits.append(max(asked, 1))
+            pause = next(own, None) if asked is None else waits[-1]
+            if pause is None or sum(waits) > most_seconds or len(waits) > MOST_WAITS:
+                raise
+            warn(error, pause)
+        time.sleep(pause)
 
 
 def _moment(date: str) -> float | None:

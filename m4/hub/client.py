@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -11,7 +10,7 @@ from huggingface_hub import constants, errors, get_token
 from huggingface_hub.utils import httpx
 
 from m4.errors import Outage, UsageError, first_line
-from m4.waiting import Pauses, asked_wait
+from m4.waiting import asked_wait, with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ def need_token(token: str | bool | None) -> None:
 
 
 @contextmanager
-def talking_about(repo: str, revision: str | None = None) -> Iterator[None]:
+def _talking_about(repo: str, revision: str | None = None) -> Iterator[None]:
     try:
         yield
     except UsageError:
@@ -58,17 +57,12 @@ def retried(repo: str, revision: str | None, call: Callable[[], T]) -> T:
 
 def patiently(repo: str, revision: str | None, call: Callable[[], T], own_pauses: Iterable[float] = ()) -> T:
     """Waits for as long as the hub asks. A request that it refused so has changed nothing, and is safe to repeat."""
-    pauses = Pauses(own_pauses)
-    while True:
-        try:
-            with talking_about(repo, revision):
-                return call()
-        except Outage as error:
-            if (pause := pauses.next(error.asked_wait)) is None:
-                raise
-            if error.asked_wait is not None:
-                logger.warning("The hub is limiting requests for %s. Waiting %g s, as it asks.", repo, pause)
-        time.sleep(pause)
+
+    def warn(error: Outage, pause: float) -> None:
+        if error.asked_wait is not None:
+            logger.warning("The hub is limiting requests for %s. Waiting %g s, as it asks.", repo, pause)
+
+    return with_retries(_talking_about(repo, revision)(call), Outage, own_pauses, warn)
 
 
 def _explained(repo: str, error: BaseException) -> UsageError:

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from m4 import waiting
 from m4.config.settings import HubSettings
 from m4.data.document import BadRecord
 from m4.data.readers import open_dataset
 from m4.data.source import SourceSettings
-from m4.data.storage import remote
 from m4.data.storage.places import Place
-from m4.hub import client
+from m4.errors import Outage
 from m4.training.callbacks.pusher import BackgroundPusher
 from m4.training.folder.status import FINISHED
 from m4.waiting import asked_wait
@@ -23,8 +23,7 @@ from tests.tiny import picture
 @pytest.fixture
 def slept(hub, monkeypatch):
     slept = []
-    for module in (remote, client):
-        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=slept.append))
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(sleep=slept.append))
     return slept
 
 
@@ -75,3 +74,20 @@ def test_pushes_and_pulls(hub, backbones, tmp_path, slept):
     hub.faults = {"GET /api/models/me/lm$": [Refusal(429, headers={"Retry-After": 70})] * 4}
     assert vloom("pull", "me/lm", tmp_path / "pulled") == 0
     assert slept == [70] * 4
+
+
+@pytest.mark.parametrize(
+    ("asked", "pauses"),
+    [([None] * 9, [2, 5]), ([None, 7, 0, None, None], [2, 7, 1, 5]), ([700] * 9, [700]), ([0] * 99, [1] * 30)],
+)
+def test_asked_waits_use_up_no_own_pause_and_both_end(slept, asked, pauses):
+    waits = iter(asked)
+
+    def refused():
+        outage = Outage("Not now.")
+        outage.asked_wait = next(waits)
+        raise outage
+
+    with pytest.raises(Outage):
+        waiting.with_retries(refused, Outage, (2, 5))
+    assert slept == pauses

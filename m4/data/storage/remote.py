@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, httpx
 
 from m4.errors import UsageError, first_line
 from m4.urls import Url, private_form, without_secrets
-from m4.waiting import Pauses, asked_wait
+from m4.waiting import asked_wait, with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +89,7 @@ def download(url: str, file: IO[bytes]) -> None:
 def fetch_image(url: str, limit: int) -> bytes:
     """It stops once it has more than `limit` bytes."""
 
+    @_as_system_errors(Url(url))
     def fetch() -> bytes:
         data = bytearray()
         with _answer("GET", url, IMAGE_SECONDS_OF_SILENCE) as answer:
@@ -99,7 +99,7 @@ def fetch_image(url: str, limit: int) -> bytes:
                     break
         return bytes(data)
 
-    return _retried(url, fetch, Pauses((), IMAGE_SECONDS_OF_WAITING))
+    return with_retries(fetch, ConnectionError, (), _warn, IMAGE_SECONDS_OF_WAITING)
 
 
 def names_below(url: str) -> list[str]:
@@ -152,27 +152,30 @@ def _answer(method: str, url: str, timeout: float = SECONDS_OF_SILENCE) -> Itera
             raise PermissionError(f"the server answered {status}")
 
 
-def _retried(address: str, call: Callable[[], T], pauses: Pauses | None = None) -> T:
-    """Its errors are the system's kind, so that they are not taken for a bad record.
+def _retried(url: str, call: Callable[[], T]) -> T:
+    return with_retries(_as_system_errors(Url(url))(call), ConnectionError, SECONDS_BEFORE_RETRY, _warn)
 
-    They have no cause, since the libraries' own errors quote the URL.
-    """
-    url, pauses = Url(address), pauses or Pauses(SECONDS_BEFORE_RETRY)
-    while True:
-        try:
-            return call()
-        except UsageError:
-            raise
-        except Exception as error:
-            said = url.hidden_in(first_line(error))
-            if isinstance(error, FileNotFoundError):
-                raise FileNotFoundError(f"{url} does not exist ({said}).") from None
-            # Each file system has errors of its own, and they share no base.
-            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-                raise PermissionError(f"Cannot read {url}: {said}.") from None
-            asked = asked_wait(getattr(error, "status", None), getattr(error, "headers", None) or {})
-            if (pause := pauses.next(asked)) is None:
-                wish = f", and asks for a wait of {asked:.0f} s" if asked else ""
-                raise ConnectionError(f"Cannot fetch {url}: {said}{wish}.") from None
-        logger.warning("Fetching %s failed (%s), and is tried again in %g s.", url, said, pause)
-        time.sleep(pause)
+
+def _warn(error: ConnectionError, pause: float) -> None:
+    logger.warning("%s It is tried again in %g s.", error, pause)
+
+
+@contextmanager
+def _as_system_errors(url: Url) -> Iterator[None]:
+    """So that they are not taken for a bad record. They have no cause, since the libraries' own quote the URL."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        said = url.hidden_in(first_line(error))
+        if isinstance(error, FileNotFoundError):
+            raise FileNotFoundError(f"{url} does not exist ({said}).") from None
+        # Each file system has errors of its own, and they share no base.
+        if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            raise PermissionError(f"Cannot read {url}: {said}.") from None
+        asked = asked_wait(getattr(error, "status", None), getattr(error, "headers", None) or {})
+        wish = f", and asks for a wait of {asked:.0f} s" if asked else ""
+        failure = ConnectionError(f"Cannot fetch {url}: {said}{wish}.")
+        failure.asked_wait = asked  # type: ignore[attr-defined]
+        raise failure from None

@@ -5,7 +5,6 @@ import os
 import queue
 import shutil
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,6 +19,7 @@ from m4.training.callback import Callback
 from m4.training.folder.sharing import push_checkpoint
 from m4.training.folder.status import FINISHED
 from m4.training.trainer import Trainer
+from m4.waiting import with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -80,15 +80,10 @@ class BackgroundPusher(Callback):
     def _work(self) -> None:
         while entry := self._jobs.get():
             what, job, scratch = entry
-            for pause in (*SECONDS_BEFORE_RETRY, None):
-                try:
-                    job()
-                    break
-                except Exception as error:
-                    # Where the hub said how long, the client has waited all that it can.
-                    if pause is None or not isinstance(error, Outage) or error.asked_wait is not None:
-                        logger.warning("Could not push %s: %s", what, first_line(error))
-                        break
-                    time.sleep(pause)
+            try:
+                # Where the hub said how long, the client has waited all that it can.
+                with_retries(job, Outage, SECONDS_BEFORE_RETRY, most_seconds=0)
+            except Exception as error:
+                logger.warning("Could not push %s: %s", what, first_line(error))
             if scratch:
                 shutil.rmtree(scratch, ignore_errors=True)
