@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from huggingface_hub import (
     constants,
@@ -21,6 +20,7 @@ from huggingface_hub import (
 )
 from tqdm import tqdm
 
+from m4.compat.huggingface_hub import offline
 from m4.hub.client import retried
 
 DOWNLOADS_AT_ONCE = 8
@@ -75,16 +75,22 @@ class Snapshot:
         return None
 
 
-Snapshots = dict[tuple[str, str | None], Snapshot]
-_REMEMBERED: ContextVar[Snapshots | None] = ContextVar("snapshots", default=None)
-_ALL_FETCHED: ContextVar[bool] = ContextVar("all_fetched", default=False)
+@dataclass
+class Snapshots:
+    by_name: dict[tuple[str, str | None], Snapshot] = field(default_factory=dict)
+    # Whether all that will be read of them is in the cache.
+    are_fetched: bool = False
+
+
+# Not an argument, since names are also resolved inside constructors that transformers and users call.
+_RESOLVED: ContextVar[Snapshots] = ContextVar("snapshots")
 
 
 def snapshot_of(repo: str, options: dict[str, Any]) -> Snapshot:
     """The commit that `revision` names or, if the hub is out of reach, that it named when the cache was filled."""
-    revision, remembered = options.get("revision"), _REMEMBERED.get()
-    if remembered is not None and (repo, revision) in remembered:
-        return remembered[repo, revision]
+    revision, known = options.get("revision"), _RESOLVED.get(Snapshots()).by_name
+    if (repo, revision) in known:
+        return known[repo, revision]
     # The client lists the commit's files on the way, and keeps the list.
     resolve = partial(snapshot_download, repo, revision=revision, allow_patterns="config.json", **_access(options))
     commit, names = Path(retried(repo, revision, partial(resolve, tqdm_class=_NoBar))).name, None
@@ -92,29 +98,22 @@ def snapshot_of(repo: str, options: dict[str, Any]) -> Snapshot:
         names = frozenset(
             file.path for file in get_cached_repo_tree(repo, revision=commit, cache_dir=options.get("cache_dir"))
         )
-    found = Snapshot(repo, commit, names)
-    if remembered is not None:
-        remembered[repo, revision] = found
-    return found
+    return known.setdefault((repo, revision), Snapshot(repo, commit, names))
 
 
 @contextmanager
-def resolved_once(fetched: Snapshots | None = None) -> Iterator[Snapshots]:
-    """Inside, a name keeps the commit that it first had. With `fetched`, all that will be read is in the cache."""
-    known = next(each for each in (fetched, _REMEMBERED.get(), {}) if each is not None)
-    tokens = _REMEMBERED.set(known), _ALL_FETCHED.set(fetched is not None or _ALL_FETCHED.get())
+def resolved_once(known: Snapshots | None = None) -> Iterator[None]:
+    """Inside, a name keeps the commit that it first had. New ones are added to `known`."""
+    token = _RESOLVED.set(known or _RESOLVED.get(Snapshots()))
     try:
-        yield known
-    finally:
-        _REMEMBERED.reset(tokens[0])
-        _ALL_FETCHED.reset(tokens[1])
-
-
-@contextmanager
-def no_second_download() -> Iterator[None]:
-    """Around libraries that ask the hub by themselves."""
-    with patch.object(constants, "HF_HUB_OFFLINE", True) if _ALL_FETCHED.get() else nullcontext():
         yield
+    finally:
+        _RESOLVED.reset(token)
+
+
+def no_second_download() -> AbstractContextManager[None]:
+    """Around libraries that ask the hub by themselves."""
+    return offline() if _RESOLVED.get(Snapshots()).are_fetched else nullcontext()
 
 
 def _access(options: dict[str, Any]) -> dict[str, Any]:

@@ -22,17 +22,16 @@ def fetched_once(run: RunSettings) -> Iterator[None]:
         with resolved_once():
             yield
         return
-    fetched, hosts = ranks.on_main(lambda: _fetch(run.model, {})), ranks.gather(socket.gethostname())
+    fetched, hosts = ranks.on_main(lambda: _fetch(run.model, Snapshots())), ranks.gather(socket.gethostname())
     leads_a_node = hosts.index(socket.gethostname()) == ranks.rank()
     ranks.together(lambda: _fetch(run.model, fetched) if leads_a_node and not ranks.is_main() else None)
-    with resolved_once(fetched):
+    with resolved_once(Snapshots(fetched.by_name, are_fetched=True)):
         yield
 
 
 def _fetch(model: RunModelSettings, known: Snapshots) -> Snapshots:
     """At a known commit, a file that is in the cache costs no request."""
-    with resolved_once() as snapshots:
-        snapshots |= known
+    with resolved_once(known):
         if model.pretrained and (saved := Source(str(fetched_if_a_run(model.pretrained)))).file("config.json"):
             _fetch_model(saved)
             saved.folder("*.py", "*preprocessor_config.json")
@@ -45,7 +44,7 @@ def _fetch(model: RunModelSettings, known: Snapshots) -> Snapshots:
             vision.fetch_encoder(model.vision_model_name, model.vision_model_params, model.image_size)
         if model.chat_template:
             read_chat_template(model.chat_template, {})
-    return snapshots
+    return known
 
 
 def _fetch_model(source: Source) -> None:
