@@ -12,7 +12,8 @@ from pathlib import Path, PurePosixPath
 from m4.data.document import BadRecord, named
 from m4.data.readers.records.fields import field_name
 from m4.data.readers.tables.lines import parse_object
-from m4.data.readers.tables.table import IMAGE_SUFFIXES, Options, Record, Table, UnreadableFile, decode, unpacked
+from m4.data.readers.tables.table import IMAGE_SUFFIXES, Options, Record, Table, UnreadableFile, unpacked
+from m4.data.readers.tables.text import decode, encoding_of
 from m4.data.storage.content import Content, Entries
 from m4.data.storage.places import Place, is_litter
 from m4.processing.video import VIDEO_SUFFIXES
@@ -86,7 +87,7 @@ class BundleTable(Table):
         if isinstance(member, Path):
             self.options.check_size(member.stat().st_size)
         data = member.read_bytes() if isinstance(member, Path) else member()
-        return decode(data, self.options.source.encoding or json.detect_encoding(data)).replace("\r\n", "\n")
+        return decode(data, encoding_of(data, self.options)).replace("\r\n", "\n")
 
 
 class FolderTable(BundleTable):

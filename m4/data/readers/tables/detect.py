@@ -1,6 +1,5 @@
 """Which files of a path hold the data, and what kind of table each is."""
 
-import json
 import re
 import zlib
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from m4.data.readers.tables.delimited import DelimitedTable, find_header
 from m4.data.readers.tables.json_file import JsonTable
 from m4.data.readers.tables.lines import JsonLinesTable, TextTable
 from m4.data.readers.tables.table import Options, Table
+from m4.data.readers.tables.text import encoding_of
 from m4.data.storage.places import Place
 from m4.errors import UsageError
 
@@ -55,7 +55,7 @@ def kind_of(place: Place, options: Options) -> str:
     if head.startswith(b"PAR1"):
         return "parquet"
     by_suffix = SUFFIXES.get(place.suffix)
-    text = head.decode(options.source.encoding or json.detect_encoding(head), errors="replace").strip()
+    text = head.decode(encoding_of(head, options), errors="replace").strip()
     if by_suffix in ("tar", "parquet") or not text:
         return by_suffix or "txt"
     # In a file that is named and begins as text, a NUL spoils only its own record.

@@ -1,19 +1,18 @@
 """One JSON document: a list of records (LLaVA), COCO captions, Karpathy's splits or VQAv2."""
 
-import codecs
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import ijson
 
 from m4.data.readers.records.fields import KNOWN, field_name
-from m4.data.readers.tables.lines import MAX_DEPTH, parse_object, utf8_content
-from m4.data.readers.tables.table import Options, Record, Table, UnreadableFile, not_text
+from m4.data.readers.tables.lines import MAX_DEPTH, parse_object
+from m4.data.readers.tables.table import Options, Record, Table, UnreadableFile
+from m4.data.readers.tables.text import not_text, open_utf8, utf8_content
 from m4.data.storage.content import Content, Entries
 from m4.data.storage.places import Place, expand
 from m4.errors import UsageError
@@ -133,13 +132,13 @@ class _List:
         self._content, self._prefix = content, prefix
 
     def __iter__(self) -> Iterator[Any]:
-        with _opened(self._content) as file:
+        with open_utf8(self._content) as file:
             yield from ijson.items(file, self._prefix, use_float=True)
 
 
 def _streamed(content: Content) -> Any:
     """A list; or an object with its lists and plain values, and None for the objects in it."""
-    with _opened(content) as file:
+    with open_utf8(content) as file:
         events, whole = ijson.parse(file, use_float=True), {}
         _, event, value = next(events)
         if event != "start_map":
@@ -153,13 +152,6 @@ def _streamed(content: Content) -> Any:
 
 def _loaded(content: Content) -> Any:
     return json.loads(content.read())
-
-
-@contextmanager
-def _opened(content: Content) -> Iterator[IO[bytes]]:
-    with content.open() as file:
-        file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
-        yield file
 
 
 def _dumped(record: Any) -> bytes:

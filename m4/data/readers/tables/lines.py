@@ -1,43 +1,18 @@
 """Files with a record a line: JSONL and plain text."""
 
-import codecs
-import io
 import json
 import struct
 from collections.abc import Iterator
-from functools import partial
 from typing import IO, Any
 
 from m4.data.document import BadRecord
-from m4.data.readers.tables.table import Options, Record, Table, UnreadableFile, decode, not_text, unpacked
+from m4.data.readers.tables.table import Options, Record, Table
+from m4.data.readers.tables.text import decode, open_utf8, utf8_content
 from m4.data.storage.content import Content
 from m4.data.storage.places import Place
 
-_START_BYTES = 2**16
 _SPAN = struct.Struct("qqq")
 MAX_DEPTH = 100
-
-
-def utf8_content(place: Place, options: Options) -> Content:
-    content = unpacked(place, options)
-    encoding = options.source.encoding or json.detect_encoding(content.read(0, _START_BYTES))
-    if not codecs.lookup(encoding).name.startswith("utf-8"):
-        content = content.derived(encoding, partial(_recode, place, content, encoding, ""))
-    start = content.read(0, _START_BYTES)
-    # Some spreadsheets on macOS still end lines with CR alone.
-    if b"\r" in start[:-1] and b"\n" not in start:
-        content = content.derived("line ends", partial(_recode, place, content, "utf-8", None))
-    return content
-
-
-def _recode(place: Place, content: Content, encoding: str, newline: str | None, out: IO[bytes]) -> None:
-    # Bytes that are not UTF-8 spoil only their own record, later.
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    try:
-        with io.TextIOWrapper(content.open(), encoding, errors, newline) as text:
-            out.writelines(part.encode(errors=errors) for part in iter(partial(text.read, 2**20), ""))
-    except UnicodeDecodeError as error:
-        raise UnreadableFile(f"{place}: {not_text(error, encoding)}") from None
 
 
 def read_lines(file: IO[bytes], limit: int) -> Iterator[tuple[int, bytes]]:
@@ -56,8 +31,7 @@ class LineTable(Table):
     def __init__(self, place: Place, options: Options) -> None:
         self.place, self.options = place, options
         self.content = utf8_content(place, options)
-        with self.content.open() as file:
-            file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
+        with open_utf8(self.content) as file:
             start = self.read_header(file)
 
         def write_index(out: IO[bytes]) -> None:

@@ -126,17 +126,3 @@ def unpacked(place: Place, options: Options) -> Content:
             raise UnreadableFile(f"{place} cannot be decompressed: {error}") from error
 
     return content.derived("decompressed", decompress)
-
-
-def decode(data: bytes, encoding: str = "utf-8") -> str:
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise not_text(error, encoding) from None
-
-
-def not_text(error: UnicodeDecodeError, encoding: str) -> BadRecord:
-    return BadRecord(
-        f"It is not {encoding} text (byte 0x{error.object[error.start]:02x}). Save the file as UTF-8, or set the "
-        "source's encoding, as in cp1252."
-    )
