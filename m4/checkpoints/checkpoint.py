@@ -16,7 +16,7 @@ from m4.checkpoints import adapters, references, tensor_store
 from m4.checkpoints.optimizer_state import restore_optimizer, save_optimizer
 from m4.checkpoints.originals import Originals, unrounded
 from m4.checkpoints.tensor_store import Damaged, Store
-from m4.data.dataset import DATA_VERSION
+from m4.data.rules import DATA_VERSION
 from m4.errors import UsageError
 from m4.models.loading import shards
 from m4.models.loading.weights import WeightFiles
@@ -45,7 +45,7 @@ class Progress:
     nonfinite_in_a_row: int = 0
     # One for each slot.
     cursors: list[Any] = field(default_factory=list)
-    # Of the order, and of how sources are read. The first release's checkpoints have 1 by leaving it out.
+    # Of the order, and of how sources are read.
     data_version: int = DATA_VERSION
     # The resume_from_step and skip_batches that this line of checkpoints descends from.
     rollback: Any = None

@@ -14,8 +14,6 @@ from m4.errors import UsageError
 from m4.urls import without_secrets
 
 FETCHES_AT_ONCE = 4
-# Raised when the same files come to give other documents, or another order. A run keeps the one that it began with.
-DATA_VERSION = 3
 
 
 class Shard(ABC):

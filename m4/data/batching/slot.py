@@ -9,8 +9,9 @@ import numpy as np
 
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.batching.packing import LOOKAHEAD, Chunk, Packer, Row
-from m4.data.dataset import DATA_VERSION, Dataset, Shard, Skip
+from m4.data.dataset import Dataset, Shard, Skip
 from m4.data.document import Document, Picture
+from m4.data.rules import NEWEST_RULES, DataRules
 from m4.data.sampling.augmentation import Augmentation
 from m4.data.sampling.epochs import Epochs, EvenStream
 from m4.data.sampling.order import Address, Stream
@@ -43,7 +44,7 @@ class Feed:
     # Without them, the sources go round for ever.
     epochs: Epochs | None = None
     augmentation: Augmentation | None = None
-    data_version: int = DATA_VERSION
+    rules: DataRules = NEWEST_RULES
 
     @cached_property
     def _shuffles(self) -> list[Shuffle]:
@@ -53,13 +54,13 @@ class Feed:
         dataset = self.datasets[source]
         if self.epochs:
             return EvenStream(self._shuffles[source], self.epochs, source, slot, self.slots, cursor)
-        if self.data_version == 1 or _is_one_small_file(dataset):
+        if not self.rules.mixes_files or _is_one_small_file(dataset):
             return Stream(dataset, (self.seed, source), slot, self.slots, cursor)
         return DealtStream(self._shuffles[source], slot, self.slots, cursor)
 
 
 def _is_one_small_file(dataset: Dataset) -> bool:
-    """The first release shuffled those well, so a seed gives the run that it gave."""
+    """Stripes shuffle such a file fully, so a seed gives it the same order under all rules."""
     return dataset.num_shards == 1 and len(dataset.shard(0).blocks()) <= 1 and len(dataset.shard(0)) <= 100_000
 
 

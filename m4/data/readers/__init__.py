@@ -5,7 +5,7 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, cast
 
-from m4.data.dataset import DATA_VERSION, Dataset, Shard
+from m4.data.dataset import Dataset, Shard
 from m4.data.document import BadRecord, Document
 from m4.data.readers.marks import document_marks, embed_images, has_signed_urls, image_marks, unsigned_hash
 from m4.data.readers.records.fields import find_columns
@@ -21,6 +21,7 @@ from m4.data.readers.tables.locate import Located, locate
 from m4.data.readers.tables.memory import fingerprint_of, whole_hash_of
 from m4.data.readers.tables.split_rows import row_chooser
 from m4.data.readers.tables.table import Options, Record, Table, UnreadableFile
+from m4.data.rules import DATA_VERSION, DataRules
 from m4.data.settings import DataSettings, Limits
 from m4.data.source import InMemory, SourceSettings
 from m4.data.storage.fingerprints import fingerprint, whole_hash
@@ -62,7 +63,7 @@ def open_dataset(
     source = source.model_copy(update={"path": guarded(source.path)})
     for key, url in urls_among({"path": source.path, "image_root": source.image_root}):
         check_is_whole(key, url)
-    options = Options(source, limits or Limits(), default_split, prompts, data_version)
+    options = Options(source, limits or Limits(), default_split, prompts, DataRules(data_version))
     for entry_point in entry_points(group="m4.readers", name=source.format or ""):
         _REGISTERED.setdefault(entry_point.name, entry_point.load())
     if source.format in _REGISTERED:
@@ -80,7 +81,7 @@ def open_dataset(
 
 
 def open_sources(data: DataSettings, data_version: int = DATA_VERSION) -> tuple[list[Dataset], list[Dataset]]:
-    """A run's training and validation sets, as the release that began the run read them."""
+    """A run's training and validation sets."""
     opened = partial(open_dataset, limits=data, data_version=data_version)
     train = [opened(source) for source in data.train]
     return train, [opened(source, default_split="validation") for source in data.validation]

@@ -1,4 +1,4 @@
-"""The first release's order, which its runs resume with and which a small file keeps. `shuffle.py` has today's."""
+"""The order by stripes, for one small file and for a run without `DataRules.mixes_files`. Others use `shuffle.py`."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from m4.errors import UsageError
 
 # Up to this many shards, every slot takes an equal stripe of each.
 FEW_SHARDS = 16
-STRIPES_PER_LANE = 4
+STRIPES_PER_SLOT = 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Stream:
     ) -> None:
         self.dataset, self.seed, self.slot, self.slots = dataset, seed, slot, slots
         shards = dataset.num_shards
-        self.stripes = slots if shards <= FEW_SHARDS else min(slots, -(-STRIPES_PER_LANE * slots // shards))
+        self.stripes = slots if shards <= FEW_SHARDS else min(slots, -(-STRIPES_PER_SLOT * slots // shards))
         self.epoch, self.stripes_done, self.offset = cursor or (0, 0, 0)
         self._current: tuple[int, Shard, np.ndarray] | None = None
 

@@ -121,7 +121,7 @@ class Validator(Collective):
     def _read(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
         found, skips = [], []
         # A run keeps the documents that it began with, or its losses could not be compared.
-        choose = spread_records if self.run.progress.data_version >= 3 else sample_records
+        choose = spread_records if self.run.feed.rules.spreads_validation else sample_records
         for source, dataset in enumerate(self.datasets):
             for address in choose(dataset, self.data.validation_documents):
                 shard = dataset.shard(address.shard)

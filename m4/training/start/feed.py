@@ -9,6 +9,7 @@ from m4.config.settings import RunSettings
 from m4.data.batching.slot import Feed
 from m4.data.dataset import Dataset
 from m4.data.document import Document
+from m4.data.rules import DataRules
 from m4.data.sampling.augmentation import Augmentation
 from m4.data.sampling.epochs import Epochs
 from m4.parallel import ranks
@@ -28,7 +29,8 @@ def open_feed(run: RunSettings, datasets: list[Dataset], progress: Progress | No
         logger.info("An epoch is %s records: each record of each source, once.", f"{sum(epochs.totals):,}")
         if len({source.weight for source in data.train}) > 1:
             logger.warning("With train.epochs the sources' weights are not used. To repeat a source, list it again.")
-    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation, progress.data_version)
+    rules = DataRules(progress.data_version)
+    return Feed(datasets, settings.seed, settings.global_batch_size, epochs, augmentation, rules)
 
 
 def prompt_form(run: RunSettings, feed: Feed) -> str:

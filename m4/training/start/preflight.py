@@ -16,10 +16,11 @@ from m4.code import files_of
 from m4.config.settings import RunSettings
 from m4.config.unused import unused_settings
 from m4.data.check import find_usable_record, find_video
-from m4.data.dataset import DATA_VERSION, Dataset
+from m4.data.dataset import Dataset
 from m4.data.document import Document
 from m4.data.overlap import warn_of_overlap
 from m4.data.readers import open_sources
+from m4.data.rules import DATA_VERSION
 from m4.data.source import source_names
 from m4.errors import Outage, UsageError
 from m4.families import Family

@@ -94,7 +94,7 @@ def chat(turns: list[Record], fields: Fields, *, first_learned: int = 0, always_
         kind: iter(_images(messages, own, fields, is_video=kind)) for kind, own in ((True, videos), (False, values))
     }
     parts, tools = list[Part](), _tools(fields)
-    if tools and fields.data_version >= 3:
+    if tools and fields.rules.drops_nulls:
         tools = tuple(map(without_padding, tools))
         for call in (call for message in messages for call in message.extras.get("tool_calls", ())):
             call["function"] = as_declared(call["function"], tools)
@@ -154,7 +154,7 @@ def _message(turn: Record, fields: Fields, may_be_learned: bool) -> _Message:
 def _video_slot(entry: Record, fields: Fields) -> _Slot:
     read = ("type", *_VIDEO_KEYS, "video_start", "video_end")
     fields.passed_over.update({f"messages.{k}": v for k, v in entry.items() if k not in read and not is_empty(v)})
-    span = span_of(entry.get("video_start"), entry.get("video_end")) if fields.data_version >= 3 else WHOLE
+    span = span_of(entry.get("video_start"), entry.get("video_end")) if fields.rules.reads_media_as_meant else WHOLE
     return _Slot(next(filter(None, map(entry.get, _VIDEO_KEYS)), None), True, span)
 
 

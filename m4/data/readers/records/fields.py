@@ -41,14 +41,15 @@ NAMES = {
 KNOWN = {name for names in NAMES.values() for name in names.split()}
 # Mapping the answer to one of these says how it names an option.
 ANSWER_FORMS = {f"answer_{form}": form for form in ("letter", "text", "index", "number")}
-_SINCE_VERSION_3 = {
+# Looked for only with `DataRules.poses_questions`.
+_MORE_NAMES = {
     "answer": "correct_choice_idx answer_index answer_idx correct_answer correct_option",
     "choices": "candidates answer_choices",
     "hint": "hint",
     "video_start": "video_start",
     "video_end": "video_end",
 }
-_ROLES = list(NAMES | _SINCE_VERSION_3 | ANSWER_FORMS)
+_ROLES = list(NAMES | _MORE_NAMES | ANSWER_FORMS)
 _ANSWERING = ("output", "completion", "messages", "conversations", "texts")
 _ANY_FILE = ("url", "path", "filename", "filepath", "file_path")
 
@@ -93,7 +94,7 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     """Which field plays each role, judging by a source's first records."""
     present = {field_name(name) for record in records for name in record}
     columns: dict[str, str] = {}
-    for role, names in [*NAMES.items(), *(_SINCE_VERSION_3.items() if options.data_version >= 3 else ())]:
+    for role, names in [*NAMES.items(), *(_MORE_NAMES.items() if options.rules.poses_questions else ())]:
         if found := next((name for name in names.split() if name in present), None):
             columns.setdefault(role, found)
     # A-OKVQA's name says that it is an index.
@@ -108,22 +109,22 @@ def find_columns(records: list[Record], options: Options) -> dict[str, str]:
     votes: Counter[str] = Counter()
     for name, value in (item for record in records for item in record.items() if item[1]):
         votes[field_name(name)] += 1 if looks_like_image(value) else -1
-    pictorial = {name for name, lead in votes.items() if lead > 0 and name != columns.get("text")}
+    image_fields = {name for name, lead in votes.items() if lead > 0 and name != columns.get("text")}
     # Beside an image, `video` may only say where that is from. `frames` may be a count.
-    is_sure = columns.get("video", "").startswith("video") and not pictorial - {columns.get("video")}
-    if options.data_version == 1 or not (is_sure or columns.get("video") in pictorial):
+    is_sure = columns.get("video", "").startswith("video") and not image_fields - {columns.get("video")}
+    if not options.rules.reads_videos or not (is_sure or columns.get("video") in image_fields):
         columns.pop("video", None)
-    pictorial -= {columns.get("video", ""), field_name(options.source.columns.get("video", ""))}
+    image_fields -= {columns.get("video", ""), field_name(options.source.columns.get("video", ""))}
     # img2dataset keeps the address beside what it fetched from there.
     addresses = {field_name(name) for record in records for name, value in record.items() if _is_url(value)}
-    pictorial = pictorial - addresses or pictorial
+    image_fields = image_fields - addresses or image_fields
     # A name may mislead: plain text has a `url` too, and images may be under any name.
-    if columns.get("image") not in pictorial:
-        if len(pictorial) == 1:
-            columns["image"] = columns["images"] = pictorial.pop()
-        elif pictorial and not {"image", "images"} & options.source.columns.keys():
+    if columns.get("image") not in image_fields:
+        if len(image_fields) == 1:
+            columns["image"] = columns["images"] = image_fields.pop()
+        elif image_fields and not {"image", "images"} & options.source.columns.keys():
             raise UsageError(
-                f"Several fields hold images: {sorted(pictorial)}. Choose one with columns: {{image: NAME}}."
+                f"Several fields hold images: {sorted(image_fields)}. Choose one with columns: {{image: NAME}}."
             )
         elif columns.get("image") in _ANY_FILE and columns.get("text") in ("text", "content"):
             del columns["image"]

@@ -1,4 +1,4 @@
-"""The steps from a record's fields to its document, for a new run and for one that an earlier release began."""
+"""The steps from a record's fields to its document."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,8 +27,8 @@ def reading(schema: str, first: list[Record], finder: ImageFinder) -> Callable[[
             f"share_pictures is for captions and questions, but {options.source.path} is read as {schema}."
         )
     asked: Step = _unchanged
-    answered: Step = _with_options_unseen if schema == "questions" and options.data_version < 3 else _unchanged
-    if schema in ANSWER_ROLES and options.data_version >= 3:
+    answered: Step = _with_options_unseen if schema == "questions" and not options.rules.poses_questions else _unchanged
+    if schema in ANSWER_ROLES and options.rules.poses_questions:
         quiz = Quiz(schema, [Fields(record, finder.columns, finder) for record in first])
         asked, answered = (quiz.asked, quiz.answered) if quiz.has_options else (asked, answered)
 
@@ -46,7 +46,7 @@ def reading(schema: str, first: list[Record], finder: ImageFinder) -> Callable[[
         refuse_grounding(schema, fields)
         return as_meant(as_written(fields), fields)
 
-    return read if options.data_version >= 3 else as_written
+    return read if options.rules.reads_media_as_meant else as_written
 
 
 def _unchanged(document: Document, _: Fields) -> Document:
@@ -54,7 +54,7 @@ def _unchanged(document: Document, _: Fields) -> Document:
 
 
 def _with_options_unseen(document: Document, fields: Fields) -> Document:
-    """Before data version 3, options only gave an index its text."""
+    """The options only give an index its text."""
     choices, answer = fields.strings("choices") if fields.get("choices") else (), fields.get("answer")
     if not (choices and isinstance(answer, int)):
         return replace(document, choices=choices)

@@ -10,6 +10,7 @@ from PIL import Image
 from m4.data.document import BadRecord, Picture
 from m4.data.readers.records.finder import ImageFinder
 from m4.data.readers.tables.table import IMAGE_SUFFIXES, Record
+from m4.data.rules import DataRules
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Fields:
     passed_over: Record = field(default_factory=dict)
 
     @property
-    def data_version(self) -> int:
-        return self.finder.options.data_version
+    def rules(self) -> DataRules:
+        return self.finder.options.rules
 
     def get(self, role: str) -> Any:
         if (name := self.columns.get(role)) not in self.record:

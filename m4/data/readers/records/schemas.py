@@ -48,19 +48,15 @@ def question(fields: Fields) -> Document:
 
 def each_question(fields: Fields) -> list[Fields]:
     """A record may have lists of questions and of their answers, options and hints."""
-    questions, answers, is_new = fields.need("question"), fields.get("answer"), fields.data_version >= 3
-    if (
-        not isinstance(questions, list)
-        or isinstance(answers, str | int | float)
-        or (len(questions) == 1 and not is_new)
-    ):
+    questions, answers, poses = fields.need("question"), fields.get("answer"), fields.rules.poses_questions
+    if not isinstance(questions, list) or isinstance(answers, str | int | float) or (len(questions) == 1 and not poses):
         return [fields]
     if not isinstance(answers, list) or len(answers) != len(questions):
-        if is_new and len(questions) > 1:
+        if poses and len(questions) > 1:
             raise BadRecord(f"It has {len(questions)} questions, but not as many answers.")
         return [fields]
     lists = {fields.columns["question"]: questions, fields.columns["answer"]: answers}
-    for role, kind in (("choices", list | dict), ("hint", str)) if is_new else ():
+    for role, kind in (("choices", list | dict), ("hint", str)) if poses else ():
         values = fields.record.get(name := fields.columns.get(role, ""))
         if isinstance(values, list) and len(values) == len(questions) and any(isinstance(x, kind) for x in values):
             lists[name] = values

@@ -40,7 +40,7 @@ class FieldUsage:
         named = {field_name(key): value for key, value in reversed(record.items())}
         self._seen.update(named)
         kept = {name: value for name, value in named.items() if name not in self._left_out}
-        if self._options.data_version < 3 or not (nest := nested_questions(kept)):
+        if not self._options.rules.poses_questions or not (nest := nested_questions(kept)):
             return kept
         self.used.add(nest[0])
         return self.without_ignored({name: value for name, value in kept.items() if name != nest[0]} | nest[1])
@@ -51,7 +51,7 @@ class FieldUsage:
 
     def refuse_unusable(self, fields: Fields) -> None:
         record, options = fields.record, self._options
-        if options.data_version == 1:
+        if not options.rules.refuses_unusable:
             return
         if self._is_preference(record, fields.columns):
             raise BadRecord(f"It is {_PREFERENCES}.")
@@ -96,7 +96,7 @@ class FieldUsage:
 
     def _is_preference(self, record: Record, columns: dict[str, str]) -> bool:
         """A chat that ends with an answer can be learned, whatever was rejected beside it."""
-        if self._options.prompts or self._options.data_version == 1 or "chosen" in columns.values():
+        if self._options.prompts or not self._options.rules.refuses_unusable or "chosen" in columns.values():
             return False
         if is_empty(record.get("chosen")) or all(is_empty(record.get(name)) for name in _REJECTED):
             return False

@@ -104,7 +104,7 @@ class ParquetTable(Table):
 
 def _record(row: Any, classes: dict[str, list[str]], options: Options) -> Record:
     record = _with_class_names(row.to_pylist()[0], classes)
-    return {name: without_nulls(value) for name, value in record.items()} if options.data_version >= 3 else record
+    return {name: without_nulls(value) for name, value in record.items()} if options.rules.drops_nulls else record
 
 
 def _class_names(described: bytes | None) -> dict[str, list[str]]:

@@ -93,7 +93,7 @@ class BundleTable(Table):
 class FolderTable(BundleTable):
     def __init__(self, folder: Place, names: list[str], options: Options) -> None:
         self.folder, self.place, self.options = folder, folder / "files", options
-        is_media = _is_still if options.data_version == 1 else is_image
+        is_media = is_image if options.rules.reads_videos else _is_still
         self.groups = [
             group for group in group_files(names) if any(is_media(name) or _is_caption(name) for name in group)
         ]

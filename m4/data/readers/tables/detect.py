@@ -88,7 +88,7 @@ def tables_among(folder: Place, names: list[str], options: Options) -> list[Plac
         if found := [place for place in metadata or candidates if SUFFIXES.get(place.suffix) == kind]:
             if kind == "txt" and any(map(is_image, names)):
                 found = [place for place in found if "caption" in place.name.lower()]
-            if kind == "json" and options.data_version > 1:
+            if kind == "json" and options.rules.chooses_files:
                 found = [place for place in found if not _COMPANION.search(place.name)] or found
             if options.prompts:
                 # Answers that were written into this folder are no data.

@@ -64,7 +64,7 @@ class LineTable(Table):
     def text(self, index: int) -> str:
         start, end, _ = self._span(index)
         self.options.check_size(end - start)
-        if "\0" in (text := decode(self.content.read(start, end))) and self.options.data_version >= 3:
+        if "\0" in (text := decode(self.content.read(start, end))) and self.options.rules.refuses_nul_bytes:
             raise BadRecord("It has a NUL byte, which is no part of text.")
         return text
 

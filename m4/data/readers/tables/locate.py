@@ -54,13 +54,13 @@ def locate(options: Options, kind: str | None) -> Located:
         return Located("datasets", [lambda: table], table.fingerprint, whole_hash=_hasher(table))
     if not places:
         raise UsageError(f"There is no data at {Place(path)}: no such file or folder.")
-    if len(places) > 1 and options.data_version > 1:
+    if len(places) > 1 and options.rules.chooses_files:
         # They are chosen among by name, before any server is asked.
         places, is_split = _chosen_among(places, options)
         options = replace(options, source=source.model_copy(update={"subset": None}))
     else:
         is_split = False
-        if source.subset and not is_folder and options.data_version > 1:
+        if source.subset and not is_folder and options.rules.chooses_files:
             splits.of_subset(places[0].parent, [places[0].name], source.subset)
 
     files: list[Place] = []
@@ -111,8 +111,8 @@ def _in_folder(
     def tables_among(names: list[str]) -> list[Place]:
         return [] if kind == "sidecars" else detect.tables_among(folder, names, options)
 
-    if options.data_version == 1:
-        names = splits.as_the_first_release_chose(folder, names, options)
+    if not options.rules.chooses_files:
+        names = splits.of_split_by_plain_names(folder, names, options)
         return tables_among(names), names, True
     if declared := splits.declared_files(folder, names, options):
         return tables_among(declared), declared, True
@@ -129,7 +129,7 @@ def _in_folder(
 def _on_the_hub(options: Options, kind: str | None) -> Located | None:
     """None leaves it to the `datasets` library, which unpacks archives and has a cache of its own for offline use."""
     repo, revision = options.source.path, options.source.revision
-    if options.data_version == 1 or constants.HF_HUB_OFFLINE:
+    if not options.rules.chooses_files or constants.HF_HUB_OFFLINE:
         return None
     try:
         info = retried(repo, revision, lambda: HfApi().dataset_info(repo, revision=revision))

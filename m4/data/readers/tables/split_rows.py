@@ -41,10 +41,10 @@ def row_chooser(
 ) -> Callable[[Table], Table]:
     """Where rows say which split they are of, a table keeps the wanted ones. A split that is nowhere is refused."""
     asked, place = options.source.split, Place(options.source.path)
-    if options.data_version == 1 or first.has_splits:
+    if not options.rules.chooses_files or first.has_splits:
         return lambda table: table
     column = None if found.kind in ("tar", "sidecars") else _split_column(first, options)
-    if column is None and options.data_version >= 3 and not _is_one_split(found, first):
+    if column is None and options.rules.finds_more_splits and not _is_one_split(found, first):
         column = _path_column(first, columns)
     if column:
         # One file may hold one split, so the last is looked at too.
@@ -61,7 +61,7 @@ def row_chooser(
 
 
 def _split_column(table: Table, options: Options) -> _Column | None:
-    names = ("split", "data_split", "partition", "set") if options.data_version >= 3 else ("split",)
+    names = ("split", "data_split", "partition", "set") if options.rules.finds_more_splits else ("split",)
     found = (
         _Column(name)
         for record in table.head()

@@ -19,7 +19,7 @@ _WORD = re.compile(rf"(?<![a-z0-9])({_NAMES})(?![a-z])", re.IGNORECASE)
 _FOLDER = re.compile(
     rf"(?:^|/)(?:\w+[_-](?=\w+/))??({_NAMES})(?:\d*|[_-](?:data|set|images?))(?=/)|(?:^|/)({_NAMES})-\d", re.IGNORECASE
 )
-_FIRST_RELEASES = re.compile(r"(?:^|/)(train|validation|valid|val|dev|test)(?=[/.]|-\d)")
+_PLAIN_NAME = re.compile(r"(?:^|/)(train|validation|valid|val|dev|test)(?=[/.]|-\d)")
 
 
 def declared_files(folder: Place, names: list[str], options: Options) -> list[str] | None:
@@ -93,10 +93,11 @@ def is_named_for(place: Place, split: str) -> bool:
     return any(is_split(word, split) for word in folders + _WORD.findall(place.name)) or split in place.name
 
 
-def as_the_first_release_chose(folder: Place, names: list[str], options: Options) -> list[str]:
+def of_split_by_plain_names(folder: Place, names: list[str], options: Options) -> list[str]:
+    """For a run without `DataRules.chooses_files`."""
     by_split: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        match = _FIRST_RELEASES.search(name)
+        match = _PLAIN_NAME.search(name)
         by_split[match[1] if match else ""].append(name)
     shared = by_split.pop("", [])
     if len(by_split) < 2:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import IO, Any
 
-from m4.data.dataset import DATA_VERSION
 from m4.data.document import BadRecord
+from m4.data.rules import NEWEST_RULES, DataRules
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings
 from m4.data.storage.cache import Cache
@@ -47,8 +47,7 @@ class Options:
     default_split: str = "train"
     # Whether the records are read for their prompts alone, and so need no answers.
     prompts: bool = False
-    # That of the run which reads. An older run keeps the documents that it had, right or wrong.
-    data_version: int = DATA_VERSION
+    rules: DataRules = NEWEST_RULES
 
     @cached_property
     def content_of(self) -> Callable[[Place], Content]:
