@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -21,7 +20,6 @@ from m4.ownership import MANIFEST
 from m4.parallel import ranks
 from m4.parallel.background import Background
 
-T = TypeVar("T")
 FORMAT_VERSION = 2
 FILE_BYTES = 2 * 2**30
 
@@ -41,7 +39,7 @@ class StoreWriter:
         # It may refuse a file's tensors, given with their kind.
         self.check: Callable[[str, dict[str, Tensor]], None] = lambda kind, tensors: None
         self._failure: BaseException | None = None
-        self._add(lambda: ranks.on_main(lambda: self._as_one_line(files.begin_folder, path)))
+        self._add(lambda: ranks.on_main(files.writing_to(path)(partial(files.begin_folder, path))))
 
     def add_tensors(self, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self.add_mixed((kind, name, tensor) for name, tensor in tensors)
@@ -64,12 +62,13 @@ class StoreWriter:
     def add_files(self, write: Callable[[Path], object]) -> None:
         """Small files, of the first rank's. They are made now, and reach the run's storage with the rest."""
 
+        @files.writing_to(self._path)
         def made() -> dict[str, bytes]:
             with TemporaryDirectory() as scratch:
                 write(Path(scratch))
                 return {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
 
-        contents = ranks.together(lambda: self._as_one_line(made) if ranks.is_main() else {})
+        contents = ranks.together(lambda: made() if ranks.is_main() else {})
         for name, content in contents.items():
             self._add(partial(self._write, name, partial(Path.write_bytes, data=content)))
 
@@ -83,7 +82,7 @@ class StoreWriter:
 
         try:
             hashes = {name: value for written in ranks.on_each(outcome) for name, value in written.items()}
-            ranks.on_main(lambda: self._as_one_line(self._publish, hashes))
+            ranks.on_main(files.writing_to(self._path)(partial(self._publish, hashes)))
         finally:
             if ranks.is_main():
                 shutil.rmtree(self._folder, ignore_errors=True)
@@ -100,7 +99,7 @@ class StoreWriter:
         def attempt() -> None:
             try:
                 if not self._failure:
-                    self._as_one_line(job)
+                    files.writing_to(self._path)(job)()
             except BaseException as error:
                 # Kept for the end, where the ranks learn of it together.
                 self._failure = error
@@ -116,10 +115,6 @@ class StoreWriter:
         manifest = {"format_version": FORMAT_VERSION, "sha256": dict(sorted(hashes.items()))}
         (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
         ownership.publish(self._path)
-
-    def _as_one_line(self, action: Callable[..., T], *arguments: Any) -> T:
-        with files.writing_to(self._path):
-            return action(*arguments)
 
 
 @contextmanager

@@ -56,6 +56,12 @@ class Findings:
         }
 
 
+def decoded_sizes(document: Document, limits: Limits) -> list[tuple[int, int]]:
+    """Of its images. It raises if one cannot be decoded, or if the document is beyond the limits."""
+    document.check(limits.max_pictures, limits.max_characters)
+    return [image.stills(limits.max_pixels, limits.max_video_seconds)[0].size for image in document.images]
+
+
 def check_source(
     dataset: Dataset, limits: Limits, encoder: DocumentEncoder | None = None, limit: int | None = None
 ) -> dict[str, Any]:
@@ -64,10 +70,7 @@ def check_source(
 
     def decoded(record: Document | BadRecord) -> list[tuple[int, int]] | UsageError:
         try:
-            if isinstance(record, BadRecord):
-                raise record
-            record.check(limits.max_pictures, limits.max_characters)
-            return [image.stills(limits.max_pixels, limits.max_video_seconds)[0].size for image in record.images]
+            return record if isinstance(record, BadRecord) else decoded_sizes(record, limits)
         except UsageError as error:
             return error
 
@@ -108,12 +111,13 @@ def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) 
             yield from zip(group, pool.map(work, [record for _, record in group]), strict=True)
 
 
-def find_usable_record(name: str, dataset: Dataset, use: Callable[[Document], None]) -> None:
+def find_usable_record(name: str, dataset: Dataset, use: Callable[[Document], object]) -> None:
     """Refuse a source in which `use` fails on every record of a sample. It is judged more closely as it is read."""
     skips = []
     for shard, index in _sample(dataset):
         try:
-            return use(shard.read(index))
+            use(shard.read(index))
+            return
         except UsageError as error:
             skips.append(Skip(shard.origin(index), first_line(error)))
     raise UsageError(f"{name} has no usable document among the {len(skips)} that were tried.{describe_skips(skips)}")

@@ -13,9 +13,9 @@ from m4.data.dataset import Dataset
 from m4.data.digests import document_digest
 from m4.data.document import Document, Part, Picture, Text, Turn, Video
 from m4.data.sampling.order import Address
+from m4.data.sampling.picking import all_records
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answer_file import AnswerFile
-from m4.evaluation.reading import all_records
 from m4.inference.predictor import Continuation, Predictor
 from m4.models.language.tokens import IMAGE
 from m4.processing.prompts import VIDEO

@@ -9,7 +9,7 @@ from typing import Any
 
 from m4.data.batching.slot import describe_skips
 from m4.data.dataset import Dataset, Skip
-from m4.data.sampling.spread import spread_records
+from m4.data.sampling.picking import spread_records
 from m4.data.settings import EncodingSettings, Limits
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.answering import Answering

@@ -1,6 +1,6 @@
 """From a data set's records to the samples that are scored."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from m4.data.dataset import Dataset, Skip
 from m4.data.digests import image_digest
 from m4.data.document import Document, Picture, Text
 from m4.data.sampling.order import Address
+from m4.data.sampling.picking import all_records
 from m4.data.settings import Limits
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.samples import Sample
@@ -38,11 +39,6 @@ class _Entry:
     number: int
     # Those of all records that were merged in it.
     answers: tuple[str, ...]
-
-
-def all_records(dataset: Dataset) -> Iterator[Address]:
-    for number in range(dataset.num_shards):
-        yield from (Address(0, number, record) for record in range(len(dataset.shard(number))))
 
 
 def read_samples(

@@ -9,7 +9,7 @@ import torch
 
 from m4.data.document import Document, Picture, Text
 from m4.data.readers import open_dataset
-from m4.data.sampling.spread import spread_records
+from m4.data.sampling.picking import spread_records
 from m4.data.settings import Limits
 from m4.data.source import SourceSettings
 from m4.evaluation.blind import swap_images

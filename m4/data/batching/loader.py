@@ -14,8 +14,6 @@ from m4.data.batching.collate import Batch, Collator
 from m4.data.batching.packing import Row
 from m4.data.batching.slot import BatchSlot, Cursor, Feed
 from m4.data.batching.workers import Workers
-from m4.data.dataset import Dataset
-from m4.data.sampling.order import Address, shuffled
 from m4.devices import map_leaves
 from m4.errors import Outage, UsageError, first_line, is_passing
 
@@ -140,14 +138,3 @@ def _unchanged(share: Any) -> Any:
 def _leave_signals_to_the_trainer(_: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
-
-
-def sample_records(dataset: Dataset, count: int, seed: int = 0) -> Iterator[Address]:
-    """Up to `count` records, the same ones every time, from as few shards as hold them."""
-    chance = np.random.default_rng(seed)
-    for number in chance.permutation(dataset.num_shards).tolist():
-        chosen = np.sort(shuffled(dataset.shard(number), chance)[:count]).tolist()
-        yield from (Address(0, number, record) for record in chosen)
-        count -= len(chosen)
-        if not count:
-            return

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from m4.data.batching.loader import sample_records
 from m4.data.batching.packing import Chunk, Packer, Row
 from m4.data.batching.slot import describe_skips
 from m4.data.batching.tally import Tally
 from m4.data.dataset import Dataset, Skip
 from m4.data.document import Document
 from m4.data.sampling.order import Address
-from m4.data.sampling.spread import spread_records
+from m4.data.sampling.picking import records_of_few_shards, spread_records
 from m4.data.source import source_names
 from m4.errors import Outage, UsageError, first_line
 from m4.evaluation.blind import swap_images
@@ -121,7 +120,7 @@ class Validator(Collective):
     def _read(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
         found, skips = [], []
         # A run keeps the documents that it began with, or its losses could not be compared.
-        choose = spread_records if self.run.feed.rules.spreads_validation else sample_records
+        choose = spread_records if self.run.feed.rules.spreads_validation else records_of_few_shards
         for source, dataset in enumerate(self.datasets):
             for address in choose(dataset, self.data.validation_documents):
                 shard = dataset.shard(address.shard)

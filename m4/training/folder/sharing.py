@@ -46,8 +46,7 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
     step = step_of(checkpoint)
     destination = replace(destination, repo=destination.create())
     files, existing = files_in(checkpoint, f"checkpoints/{checkpoint.name}/"), destination.files()
-    old = OldSecrets(run_folder)
-    if state := old.file(checkpoint / STATE_FILE):
+    if state := OldSecrets(run_folder).file(checkpoint / STATE_FILE):
         files |= {f"checkpoints/{checkpoint.name}/{name}": new for name, new in _with_state(checkpoint, state).items()}
     manifest = (run_folder / "frozen" / MANIFEST).read_bytes()
     has_frozen = existing.get(f"frozen/{MANIFEST}") == hashlib.sha1(b"blob %d\0" % len(manifest) + manifest).hexdigest()
@@ -56,7 +55,7 @@ def push_checkpoint(checkpoint: Path, run_folder: Path, destination: Destination
     config = _read_config(run_folder)
     config = {section: values for section, values in config.items() if section not in _NOT_SHARED}
     files["config.yaml"] = yaml.safe_dump(public_values(config), sort_keys=False).encode()
-    lines = [old.line(line) for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
+    lines = [line for line in read_lines(run_folder / METRICS_FILE) if line["step"] <= step]
     files[METRICS_FILE] = "".join(json.dumps(line) + "\n" for line in lines).encode()
     if "config.json" not in existing and wants_card(destination, existing):
         progress = json.loads((checkpoint / STATE_FILE).read_bytes())["progress"]

@@ -15,7 +15,7 @@ from m4.checkpoints.checkpoint import Checkpoint
 from m4.code import files_of
 from m4.config.settings import RunSettings
 from m4.config.unused import unused_settings
-from m4.data.check import find_usable_record, find_video
+from m4.data.check import decoded_sizes, find_usable_record, find_video
 from m4.data.dataset import Dataset
 from m4.data.document import Document
 from m4.data.overlap import warn_of_overlap
@@ -85,15 +85,9 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
     best = best_so_far(run, validation, checkpoint)
     is_over = _is_over(run, checkpoint) or bool(best and best.is_out_of_patience)
     start = Start(datasets, validation, objective, optimizer, callbacks, identity, checkpoint, best, is_over)
-
-    def decode(document: Document) -> None:
-        document.check(run.data.max_pictures, run.data.max_characters)
-        for image in document.images:
-            image.stills(run.data.max_pixels, run.data.max_video_seconds)
-
     if not start.is_over:
         ranks.on_main(lambda: warn_of_overlap(run.data, datasets, validation))
-    _try_sources(run, start, decode)
+    _try_sources(run, start, lambda document: decoded_sizes(document, run.data))
     return start
 
 
@@ -128,7 +122,7 @@ def _is_over(run: RunSettings, checkpoint: Checkpoint | None) -> bool:
     return progress.step == run.train.steps
 
 
-def _try_sources(run: RunSettings, start: Start, use: Callable[[Document], None]) -> None:
+def _try_sources(run: RunSettings, start: Start, use: Callable[[Document], object]) -> None:
     """The ranks share them."""
     names = [
         *(f"The source {name}" for name in source_names(run.data.train)),
