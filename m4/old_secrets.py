@@ -1,4 +1,4 @@
-"""The first two releases wrote URLs whole into a run's files. These read such files without the secrets."""
+"""A stored run may have whole URLs in its files. These read such files without the secrets."""
 
 import json
 import re

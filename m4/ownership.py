@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 RECEIPT = ".written.json"
 MANIFEST = "manifest.json"
-# The first release's receipt, which only pulls had.
+# The other name that a pull's receipt may have.
 _PULLED = ".pulled.json"
 # A larger file is known by its size and its time alone.
 _HASHED_BYTES = 2**26
@@ -135,7 +135,7 @@ def sealed(page: str) -> str:
 
 
 def is_page(content: bytes) -> bool:
-    """The first release's pages have no seal."""
+    """One without a seal is known by its start."""
     if seal := _PAGE_SEAL.search(content):
         return seal.end() == len(content) and hashlib.sha256(content[: seal.start()]).hexdigest() == seal[1].decode()
     return bool(_PAGE_START.match(content))

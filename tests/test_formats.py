@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from m4 import VLOOMForCausalLM, VLOOMProcessor
+from m4.checkpoints.checkpoint import Checkpoint
+from m4.checkpoints.migrations import LENGTH, current_state
 from tests.distributed.test_engines import cut_back
 from tests.runs import ROOT, column, metrics, train
 from tests.tiny import prompt
@@ -46,3 +48,19 @@ def test_a_stock_models_run_resumes_with_the_prompts_and_the_keys_that_it_had(tm
     assert column(lines) == pytest.approx(column(metrics(run)), abs=1e-4)
     _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "run/final", output_loading_info=True)
     assert not any(report.values())
+
+
+def test_what_format_1_leaves_out_is_what_its_run_had():
+    checkpoint = Checkpoint.open(ROOT / "tests/fixtures/format-1/cross-attention/checkpoints/step-2")
+    identity = checkpoint.identity
+    assert (checkpoint.progress.data_version, checkpoint.code, checkpoint.callbacks) == (1, {}, {"Health.0": [True]})
+    assert (identity[LENGTH], identity["train.optimizer"]) == ("train.steps", "adamw")
+    assert identity["data.pack_len"] == identity["data.seq_len"] and identity["model.connector"] is None
+
+
+@every_run
+def test_a_migration_changes_nothing_that_was_stored(run):
+    stored = json.loads((run / "checkpoints/step-2/state.json").read_text())
+    current = current_state(stored, run)
+    for key in ("progress", "identity", "callbacks"):
+        assert stored.get(key, {}).items() <= current[key].items()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from m4 import files, ownership
 from m4.checkpoints import adapters, references, tensor_store
+from m4.checkpoints.migrations import current_state
 from m4.checkpoints.optimizer_state import restore_optimizer, save_optimizer
 from m4.checkpoints.originals import Originals, unrounded
 from m4.checkpoints.tensor_store import Damaged, Store
@@ -21,7 +22,6 @@ from m4.errors import UsageError
 from m4.models.loading import shards
 from m4.models.loading.weights import WeightFiles
 from m4.models.parts import trainable
-from m4.old_secrets import OldSecrets
 from m4.parallel import ranks
 from m4.parallel.background import Background
 from m4.parallel.engine import Engine
@@ -79,25 +79,16 @@ class Checkpoint:
 
     @classmethod
     def _read(cls, store: Store) -> "Checkpoint":
-        folder = store.folder
-        state = OldSecrets(folder.absolute().parent.parent).state(json.loads((folder / STATE_FILE).read_bytes()))
-        frozen_folder = folder.absolute().parent.parent / "frozen"
+        folder, run_folder = store.folder, store.folder.absolute().parent.parent
+        state = current_state(json.loads((folder / STATE_FILE).read_bytes()), run_folder)
         try:
-            frozen = Store.open(frozen_folder)
+            frozen = Store.open(run_folder / "frozen")
         except Damaged as error:
             raise UsageError(f"{folder} needs its run's frozen weights, but {error}") from error
         if frozen.identity != state["frozen"]:
-            raise UsageError(f"{frozen_folder} holds the frozen weights of another run than {folder}'s.")
-        progress = Progress(**{"data_version": 1} | state["progress"])
-        return cls(
-            store,
-            frozen,
-            progress,
-            state["identity"],
-            state["adapters"],
-            state.get("callbacks", {}),
-            state.get("code", {}),
-        )
+            raise UsageError(f"{frozen.folder} holds the frozen weights of another run than {folder}'s.")
+        progress = Progress(**state["progress"])
+        return cls(store, frozen, progress, state["identity"], state["adapters"], state["callbacks"], state["code"])
 
     def weights(self, *, merge_adapters: bool = True) -> WeightFiles:
         """All of the model's, frozen and trained."""

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from m4.checkpoints.migrations import adamw_state
 from m4.checkpoints.tensor_store import Store, StoreWriter
 from m4.parallel.engine import Engine
 from m4.parallel.optimizer_state import decoded, encoded, set_shared_state, shared_state
@@ -41,9 +41,7 @@ def restore_optimizer(store: Store, parameters: dict[str, nn.Parameter], engine:
         return files(kind).read(name)
 
     if LAYOUT_FILE not in store.hashes:
-        # Format 1 knew AdamW alone, and kept its step count with the run's progress.
-        step, moments = {"step": torch.tensor(float(updates))}, ("exp_avg", "exp_avg_sq")
-        engine.write_states(lambda weight: step | {key: read(f"{names[id(weight)]}/{key}") for key in moments})
+        engine.write_states(lambda weight: adamw_state(names[id(weight)], read, updates))
         return
     layout = json.loads((store.folder / LAYOUT_FILE).read_bytes())
     set_shared_state(engine.optimizer, decoded(layout["shared"], read), engine.device)

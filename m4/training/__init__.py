@@ -1,1 +1,1 @@
-"""Runs: their config, step loop, engines and checkpoints."""
+"""Runs: their start, their step loop and their folder."""

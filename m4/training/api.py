@@ -1,4 +1,4 @@
-"""`m4.train` and `m4.load`: what the commands do, for scripts and notebooks."""
+"""`m4.train`: what the command does, for scripts and notebooks."""
 
 import gc
 import os

@@ -83,7 +83,7 @@ class Best(Callback):
         return {"metric": [self._name, self._lowest], "yardstick": self._yardstick, **found}
 
     def load_state_dict(self, state: Any) -> None:
-        # An earlier release kept no yardstick, so there the settings have to tell.
+        # Where a checkpoint has no yardstick, the settings have to tell.
         before = state.get("yardstick")
         is_comparable = not self.has_other_settings if before is None else is_same_yardstick(before, self._yardstick)
         if state["metric"] == [self._name, self._lowest] and is_comparable:

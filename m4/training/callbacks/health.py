@@ -66,8 +66,7 @@ class Health(Callback):
     def on_start(self, run: Trainer) -> None:
         self._names = source_names(run.settings.data.train)
         self._windows = [Window() for _ in self._names]
-        # The first release's checkpoints do not say.
-        self._used = self._used or [run.step > 0] * len(self._names)
+        self._used = self._used or [False] * len(self._names)
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
         counts, allowed = run.tally.counts, run.settings.data.max_skipped_share

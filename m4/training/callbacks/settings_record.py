@@ -54,7 +54,7 @@ def changed_settings(run: RunSettings, checkpoint: Checkpoint) -> dict[str, str]
 
 def _changed_since(run: RunSettings, recorded: dict[str, Any] | None) -> dict[str, str]:
     now = run.resolved()
-    # An earlier release's checkpoint has no record. Parsing gives a setting that was added since its default.
+    # Not every checkpoint has a record. Parsing gives a setting that is missing its default.
     stored = now | recorded if recorded else Path(run.train.output_dir) / "config.yaml"
     try:
         before = read_run(stored, ["train.output_dir=."]).resolved()

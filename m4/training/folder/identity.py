@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from m4.checkpoints.migrations import LENGTH
 from m4.code import own_name_of
 from m4.config.settings import RunSettings
 from m4.data.dataset import Dataset
@@ -16,11 +17,8 @@ from m4.data.storage.fingerprints import fingerprint
 from m4.data.storage.places import Place
 from m4.errors import UsageError
 from m4.models.config import CODE_KEYS
-from m4.models.settings import ModelSettings
 
 _NAMED_MODELS = ("pretrained", "language_model_name", "vision_model_name", "tokenizer_name")
-# The two deal the records out in different orders.
-_LENGTH = "The run's measure of length"
 # What is known of a source's content.
 _PARTS = ("", ".files", ".unsigned", ".images")
 _OF_A_SOURCES_CONTENT = re.compile(rf"(data\.train\.\d+)({'|'.join(map(re.escape, _PARTS))})")
@@ -41,7 +39,7 @@ def run_identity(run: RunSettings, datasets: list[Dataset]) -> dict[str, Any]:
     identity |= {f"data.{key}": getattr(run.data, key) for key in ("seq_len", "packing")}
     identity |= {f"train.{key}": getattr(run.train, key) for key in ("global_batch_size", "seed")}
     identity["train.optimizer"] = own_name_of(run.train.optimizer)
-    identity[_LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
+    identity[LENGTH] = "train.epochs" if run.train.epochs else "train.steps"
     return json.loads(json.dumps(identity))
 
 
@@ -73,12 +71,6 @@ def _content_of(folder: Path, run: RunSettings) -> str | None:
 
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     differences = []
-    # A setting that a later release adds is not in an earlier checkpoint, whose run had its default.
-    defaults: dict[str, Any] = {_LENGTH: "train.steps", "train.optimizer": "adamw"}
-    if "model.pretrained" not in before | now:
-        defaults |= {f"model.{key}": value for key, value in ModelSettings.parse({}).model_dump().items()}
-    later = {"model.as_stock": False, "model.processor_params": {}, "model.quantize": None}
-    before, now = defaults | later | before, later | now
     for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
         old, new = before.get(key), now.get(key)
         if found := _OF_A_SOURCES_CONTENT.fullmatch(key):
@@ -103,7 +95,7 @@ def _changed_content(key: str, old: dict[str, Any], new: dict[str, Any]) -> list
 
 
 def _changed_source(key: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """An earlier release's checkpoint has only some of the parts."""
+    """Only the parts that both have are compared."""
     shared = before.keys() & now.keys()
     parts = {part: (before[key + part], now[key + part]) for part in _PARTS if key + part in shared}
     is_renewed = ".unsigned" in parts and len(set(parts[".unsigned"])) == 1

@@ -75,13 +75,12 @@ def before_the_model(run: RunSettings, given: Sequence[Callback], device: torch.
     datasets, validation = ranks.together(lambda: open_sources(run.data, version))
     identity = ranks.on_main(lambda: run_identity(run, datasets))
     if checkpoint:
-        # Before there was a pack_len, rows were filled up to seq_len.
-        stored = {"data.pack_len": checkpoint.identity["data.seq_len"]} | checkpoint.identity
+        stored = checkpoint.identity
         run.data.seq_len = run.data.seq_len or stored["data.seq_len"]
         run.data.pack_len = run.data.pack_len or stored["data.pack_len"]
         check_same_run(Path(run.train.output_dir), stored, identity | lengths_of(run))
         run_folder.check_length(Path(run.train.output_dir), checkpoint.progress, run.train)
-        identity |= checkpoint.identity
+        identity |= stored
     best = best_so_far(run, validation, checkpoint)
     is_over = _is_over(run, checkpoint) or bool(best and best.is_out_of_patience)
     start = Start(datasets, validation, objective, optimizer, callbacks, identity, checkpoint, best, is_over)
