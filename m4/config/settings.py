@@ -22,6 +22,8 @@ from m4.schema import Settings
 from m4.urls import Url, each_string, public_values, urls_among, with_secrets
 
 FORMAT_VERSION = 1
+# A run's own settings of its model, which the model's config does not hold.
+LOADING_KEYS = {"as_stock", "processor_params", "quantize"}
 
 
 class LoraSettings(Settings):
@@ -190,6 +192,7 @@ class RunSettings(Settings):
     def resolved(self) -> dict[str, Any]:
         """Every value, in the form of a config file. A URL has its public form."""
         model = self.model.chosen() | self.model.model_dump(include={"pretrained", "lora"}, exclude_none=True)
+        model |= self.model.model_dump(include=LOADING_KEYS)
         values = self.model_dump(mode="json", exclude=None if self.pulled_from else {"pulled_from"}) | {"model": model}
         # Through JSON, names of code become plain text.
         return public_values(json.loads(json.dumps(values)))

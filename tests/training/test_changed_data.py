@@ -113,3 +113,8 @@ def test_a_run_of_epochs_records_its_real_shares(hub, config, tmp_path):
     assert recorded == [{"name": "6.jsonl", "weight": 0.75}, {"name": "2.jsonl", "weight": 0.25}]
     assert vloom("push", tmp_path / "run", "me/run") == 0
     assert "| `6.jsonl` | `0.75` |" in hub.repos["me/run"].files()["README.md"].decode()
+
+
+def test_how_the_model_is_loaded_is_compared_only_where_a_checkpoint_notes_it():
+    assert refusal({}, {"model.quantize": "nf4"}) is None
+    assert "model.quantize was None and is 'nf4'" in refusal({"model.quantize": None}, {"model.quantize": "nf4"})

@@ -1,5 +1,7 @@
 """Frozen backbones in NF4 and int8."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -49,7 +51,9 @@ def test_it_learns_nearly_the_same_resumes_and_is_merged_into_the_unquantised_we
         name for name in original if "q_proj" in name
     }
     cut_back(tmp_path / "run", tmp_path / "again", 4)
-    assert column(train(config, tmp_path / "again", *words, f"model.quantize={kind}")) == lines
+    assert vloom("train", config, f"train.output_dir={tmp_path / 'again'}", *words) == 1
+    assert f"model.quantize was {kind!r} and is None" in capsys.readouterr().err
+    assert column(train(shutil.copy(tmp_path / "run/config.yaml", tmp_path / "own.yaml"), tmp_path / "again")) == lines
 
     original["model.layers.0.mlp.up_proj.weight"][0, 0] += 1
     save_file({name: value.clone() for name, value in original.items()}, wide / "other")

@@ -8,7 +8,7 @@ from typing import Any
 
 from m4.checkpoints.migrations import LENGTH
 from m4.code import own_name_of
-from m4.config.settings import RunSettings
+from m4.config.settings import LOADING_KEYS, RunSettings
 from m4.data.dataset import Dataset
 from m4.data.source import SourceSettings
 from m4.data.storage.cache import Cache
@@ -71,7 +71,9 @@ def _content_of(folder: Path, run: RunSettings) -> str | None:
 
 def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     differences = []
-    for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")}:
+    # Not every checkpoint notes how its model was loaded.
+    loading = {f"model.{key}" for key in LOADING_KEYS}
+    for key in before.keys() & now.keys() | {key for key in before | now if key.startswith("model.")} - loading:
         old, new = before.get(key), now.get(key)
         if found := _OF_A_SOURCES_CONTENT.fullmatch(key):
             differences += _changed_source(found[1], before, now) if key == found[1] else []
