@@ -28,7 +28,6 @@ _HASHED_BYTES = 2**26
 _PAGE_START = re.compile(rb'<!doctype html>\n(.+\n){3}<meta http-equiv="Content-Security-Policy" content="default-src')
 _PAGE_SEAL = re.compile(rb"\n<!-- m4 (\w{64}) -->\n")
 _PREDICTED = {"origin", "answers", "prediction", "log_likelihood", "loss", "tokens", "shots", "option", "cut"}
-_CACHE_ENTRY = re.compile(r"encoder-[0-9a-f]{24}/[0-9a-f]{2}/[0-9a-f]{32,}\.features(\.[0-9a-f]{32})?")
 
 
 def write_receipt(folder: Path, **notes: Any) -> None:
@@ -146,14 +145,6 @@ def is_predictions(content: bytes) -> bool:
         keys = ({key.removeprefix("blind_") for key in json.loads(line)} for line in content.splitlines())
         return all({"origin", "answers"} < found <= _PREDICTED for found in keys)
     return False
-
-
-def is_feature_cache_entry(path: Path, root: Path) -> bool:
-    return bool(_CACHE_ENTRY.fullmatch(path.relative_to(root).as_posix()))
-
-
-def is_data_cache_entry(path: Path) -> bool:
-    return bool(re.fullmatch(r"[0-9a-f]{64}\.(data|partial)", path.name))
 
 
 def _replaced(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -49,7 +50,7 @@ def text_completion_dataset(
     if packed and max_seq_len is None:
         raise UsageError("packed=True needs max_seq_len, the length of a pack.")
     texts = [text for text in _texts(os.fspath(source), column, load_dataset_kwargs) if text and text.strip()]
-    encode = _Encoder(tokenizer, None if packed else max_seq_len)
+    encode = partial(_encoded, tokenizer, None if packed else max_seq_len)
     if not packed:
         return TextCompletionDataset(texts, encode)
     assert max_seq_len
@@ -57,14 +58,9 @@ def text_completion_dataset(
     return TextCompletionDataset([tokens[i : i + max_seq_len] for i in range(0, len(tokens), max_seq_len)], list)
 
 
-class _Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> None:
-        self.tokenizer, self.limit = tokenizer, limit
-
-    def __call__(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        framed = [self.tokenizer.bos_token_id, *ids, self.tokenizer.eos_token_id]
-        return [token for token in framed if token is not None][: self.limit]
+def _encoded(tokenizer: PreTrainedTokenizerBase, limit: int | None, text: str) -> list[int]:
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    return [token for token in (tokenizer.bos_token_id, *ids, tokenizer.eos_token_id) if token is not None][:limit]
 
 
 def _texts(source: str, column: str, load_dataset_kwargs: dict[str, Any]) -> list[str]:

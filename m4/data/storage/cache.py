@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ from typing import IO
 from filelock import FileLock
 from huggingface_hub import constants
 
-from m4 import files, ownership
+from m4 import files
 from m4.data.settings import Limits
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ VERSION = 1
 _ABANDONED_SECONDS = 86400
 # An entry that is needed again so soon after it gave way shows that the cache is too small.
 _TOO_SOON_SECONDS = 10
+# Any other file there is the user's.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(data|partial)")
 Build = Callable[[IO[bytes]], object]
 
 
@@ -94,7 +97,7 @@ class Cache:
         self._added, entries = 0, []
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
-                entries += [(path.stat(), path)] if ownership.is_data_cache_entry(path) else []
+                entries += [(path.stat(), path)] if _ENTRY.fullmatch(path.name) else []
         size = sum(status.st_size for status, _ in entries)
         entries.sort(key=lambda entry: entry[0].st_mtime_ns, reverse=True)
         while size > self.limit and entries:

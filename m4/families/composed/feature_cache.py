@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import uuid
 import zlib
 from contextlib import suppress
@@ -14,7 +15,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from m4 import ownership
 from m4.config.settings import RunSettings
 from m4.data.batching.images import ImageBytes
 from m4.devices import send
@@ -27,7 +27,8 @@ from m4.processing.pixels import ImageProcessor
 
 logger = logging.getLogger(__name__)
 
-ENTRIES = "encoder-*/*/*.features*"
+# Any other file there is the user's.
+_ENTRY = re.compile(r"encoder-[0-9a-f]{24}/[0-9a-f]{2}/[0-9a-f]{32,}\.features(\.[0-9a-f]{32})?")
 
 
 def open_cache(model: VLOOMForCausalLM, image_processor: ImageProcessor, run: RunSettings) -> "FeatureCache | None":
@@ -128,9 +129,9 @@ class FeatureCache:
     def _make_room(self, root: Path, limit: int) -> int:
         """Other encoders' entries give way, oldest first, until they fill half of the limit at most."""
         entries: dict[Path, os.stat_result] = {}
-        for path in root.glob(ENTRIES):
+        for path in root.glob("encoder-*/*/*"):
             with suppress(OSError):
-                if ownership.is_feature_cache_entry(path, root):
+                if _ENTRY.fullmatch(path.relative_to(root).as_posix()):
                     entries[path] = path.stat()
         others = sorted(
             (path for path in entries if self.folder not in path.parents), key=lambda p: -entries[p].st_mtime

@@ -21,6 +21,7 @@ from m4.data.document import Document
 from m4.data.overlap import warn_of_overlap
 from m4.data.readers import open_sources
 from m4.data.rules import DATA_VERSION
+from m4.data.sampling.epochs import Epochs
 from m4.data.source import source_names
 from m4.errors import Outage, UsageError
 from m4.families import Family
@@ -37,6 +38,7 @@ from m4.training.callbacks.trackers import check_trackers
 from m4.training.folder import run_folder
 from m4.training.folder.identity import check_same_run, run_identity
 from m4.training.optimizer.trial import OptimizerTraits, try_optimizer
+from m4.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -115,10 +117,8 @@ def with_the_model(run: RunSettings, start: Start, family: Family) -> None:
 def _is_over(run: RunSettings, checkpoint: Checkpoint | None) -> bool:
     if checkpoint is None:
         return False
-    progress = checkpoint.progress
-    if run.train.epochs:
-        return progress.records >= run.train.epochs * sum(map(sum, progress.shard_sizes or ()))
-    return progress.step == run.train.steps
+    epochs = Epochs(run.train.epochs, checkpoint.progress.shard_sizes or []) if run.train.epochs else None
+    return Schedule(run.train, epochs, checkpoint.progress).is_over
 
 
 def _try_sources(run: RunSettings, start: Start, use: Callable[[Document], object]) -> None:
