@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Cache
 from transformers.utils import can_return_tuple
 
-from m4.compat import trl
 from m4.compat.transformers import CACHE, CausalOutput
 from m4.devices import send
 from m4.errors import UsageError
@@ -26,6 +25,7 @@ from m4.models.connectors.connector import Connector
 from m4.models.fusion import FUSIONS
 from m4.models.fusion.base import ImageFeatures
 from m4.models.generation import ImageGenerationMixin
+from m4.models.headless import Body, WholeHead
 from m4.models.image_encoding import ImageEncodingMixin
 from m4.models.image_inputs import ImageInputs
 from m4.models.language.attention import kept_apart, takes_boundaries
@@ -51,6 +51,8 @@ class VLOOMOutput(CausalOutput):
 class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenerationMixin):
     input_modalities: ClassVar = ("image", "video", "text")
     accepts_loss_kwargs = True
+    # Whether `base_model` has been run by itself.
+    runs_headless = False
     _passes_images_on = True
     _no_split_modules: ClassVar = ["GatedCrossAttention", "Connector", "DecoupledEmbedding", "DecoupledLinear"]
 
@@ -90,12 +92,13 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         return generate_without_cache(self, *args, **kwargs)
 
     @property
-    def base_model(self) -> Any:
-        return partial(trl.run_without_head, self) if trl.is_in_trl(self) else self
+    def base_model(self) -> Body:
+        return Body(self)
 
     def get_output_embeddings(self) -> Any:
+        """The `DecoupledLinear`. Whoever runs `base_model` multiplies by `weight` itself, and so needs all rows."""
         head = super().get_output_embeddings()
-        return trl.WholeHead(head, self.config.num_tokens) if trl.is_in_trl(self) else head
+        return WholeHead(head, self.config.num_tokens) if self.runs_headless else head
 
     @cached_property
     def traits(self) -> LanguageTraits:
@@ -164,10 +167,6 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
             inputs["use_cache"] = False
         with self._attention(layout, inputs, for_loss) as boundaries:
             yield inputs | boundaries
-
-    def hides_image(self, input_ids: Tensor) -> Tensor:
-        """Tokens after which the latest image is out of sight."""
-        return self.fusion.hides_image(input_ids)
 
     def _decoded_with_loss(
         self, inputs: dict[str, Any], labels: Tensor, layout: Layout, keywords: LossKeywords

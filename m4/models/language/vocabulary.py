@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from m4.errors import UsageError
 from m4.models.config import VLOOMConfig
+from m4.models.headless import WholeHead
 from m4.models.language.building import tie_added_rows
 from m4.models.language.decoupled import DecoupledEmbedding
 from m4.models.language.tokens import IMAGE, markup_tokens
@@ -68,9 +69,15 @@ def extended(table: Tensor, trained: int, rows: int) -> Tensor:
     return torch.cat([table[:trained], fresh])
 
 
+def _tables_of(model: Any) -> tuple[Any, Any]:
+    """The embedding and the head themselves, where a composed model may give a view of the head."""
+    head = model.get_output_embeddings()
+    return model.get_input_embeddings(), head.head if isinstance(head, WholeHead) else head
+
+
 def _decoupled_tables(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor | None]]:
     """The pretrained and the added part of the embedding, the head and its bias."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = _tables_of(model)
     for module, child in ((embedding, "additional_embedding"), (head, "additional_fc")):
         for name in ("weight", "bias"):
             if getattr(module, name, None) is not None:
@@ -78,7 +85,7 @@ def _decoupled_tables(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor |
 
 
 def _grow_decoupled(model: PreTrainedModel, trained: int, rows: int) -> None:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = _tables_of(model)
     split = embedding.num_embeddings
     if rows == split:
         return

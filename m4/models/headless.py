@@ -1,4 +1,4 @@
-"""TRL's trainers replace a model's `forward` with one that calls its body, and then reads its head's weight."""
+"""A model without its head, for libraries that take the loss from hidden states and the head's weight, as TRL does."""
 
 from typing import Any
 
@@ -9,19 +9,22 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from m4.compat.transformers import body_of
 
 
-def is_in_trl(model: nn.Module) -> bool:
-    forward = vars(model).get("forward")
-    # accelerate wraps it for mixed precision.
-    forward = vars(model).get("_original_forward", forward)
-    return getattr(getattr(forward, "__code__", None), "co_name", None) == "_fused_forward"
+class Body(nn.Module):
+    """What transformers calls a `base_model`: from text and images to the last hidden states."""
 
+    _tp_plan = _pp_plan = None
 
-def run_without_head(model: Any, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
-    """With the images, which the language model's body alone would not get."""
-    outputs: list[Any] = []
-    with body_of(model.language_model).register_forward_hook(lambda _, __, output: outputs.append(output)):
-        type(model).forward(model, *args, **kwargs | {"logits_to_keep": 1})
-    return outputs[0]
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
+        self.model.runs_headless = True
+        outputs: list[Any] = []
+        first_token = torch.zeros(1, dtype=torch.long, device=self.model.device)
+        with body_of(self.model.language_model).register_forward_hook(lambda _, __, output: outputs.append(output)):
+            self.model.forward(*args, **kwargs | {"logits_to_keep": first_token})
+        return outputs[0]
 
 
 class WholeHead(nn.Module):
