@@ -29,12 +29,17 @@ from m4.models.loading.saved import adopt_generation_config, fill, load_whole
 from m4.models.loading.skeleton import skeleton
 from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
+from m4.models.stock_inputs import take_grids
 from m4.models.uncached_generation import generate_without_cache
 from m4.models.vision.features import end_at_feature_layer
 
 PathLike = str | os.PathLike[str]
 # An encoder holds the config and hub options while it is filled, since override_vision_model has no place for them.
 _COMPOSING = "_vloom_composing"
+
+
+def _take_grids(_: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
+    take_grids(keywords)
 
 
 class VLOOMPreTrainedModelBase(Model):
@@ -50,12 +55,12 @@ class VLOOMPreTrainedModelBase(Model):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
     def __init__(self, config: PreTrainedConfig, vision_model: nn.Module | None = None) -> None:
-        if isinstance(config, VLOOMConfig):
-            if parts.is_own(type(self)):
-                name_architecture(config, type(self))
-            elif config.architecture:
-                raise UsageError(f"This config is of {config.architecture}. Load it with from_pretrained.")
         super().__init__(config)
+        if isinstance(config, VLOOMConfig) and parts.is_own(type(self)):
+            name_architecture(config, type(self))
+            self.register_forward_pre_hook(_take_grids, with_kwargs=True)
+        elif isinstance(config, VLOOMConfig) and config.architecture:
+            raise UsageError(f"This config is of {config.architecture}. Load it with from_pretrained.")
 
     @classmethod
     def from_pretrained_models(cls, language_model_name: PathLike | None = None, **kwargs: Any) -> Self:
@@ -189,9 +194,13 @@ class VLOOMPreTrainedModelBase(Model):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`. Unless the class has a `GenerationMixin`, no cache is used."""
-        if hasattr(super(), "generate"):
+        take_grids(kwargs)
+        if self._generates_with_cache():
             return super().generate(*args, **kwargs)
         return generate_without_cache(self, *args, **kwargs)
+
+    def _generates_with_cache(self) -> bool:
+        return hasattr(super(), "generate")
 
     def get_input_embeddings(self) -> Any:
         if hasattr(self, "language_model"):

@@ -19,7 +19,7 @@ from m4.models.language.exact import in_fp32
 from m4.models.language.traits import MISFITS, probing
 from m4.models.layout import Layout, lay_out
 from m4.models.loading import shards
-from m4.models.padded_inputs import drop_implied_masks
+from m4.models.stock_inputs import drop_implied_masks
 from m4.parallel import ranks
 
 logger = logging.getLogger(__name__)

@@ -31,7 +31,7 @@ class ImageInputs:
         )
         if self.values is not None and self.config.is_native:
             if self.grids is None or (not self.are_features and sum(self._sizes) != len(self.values)):
-                raise UsageError("With image_fit: native, pass the processor's image_grids beside its pixel_values.")
+                raise UsageError("With image_fit: native, pass the processor's image_grid_thw beside its pixel_values.")
             self.grids = [tuple(grid) for grid in self.grids]
         if self.times is not None and len(self.times) != len(self):
             raise UsageError(f"There are {len(self.times)} frame_times for {len(self)} images and frames.")

@@ -35,8 +35,7 @@ from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import Layout, lay_out
 from m4.models.loading import custom_init
 from m4.models.loading.resolve import resolve
-from m4.models.padded_inputs import drop_implied_masks
-from m4.models.uncached_generation import generate_without_cache
+from m4.models.stock_inputs import drop_implied_masks, take_grids
 
 logger = logging.getLogger(__name__)
 
@@ -86,10 +85,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError("Use m4.smart_tokenizer_and_embedding_resize, which keeps the pretrained rows apart.")
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._passes_images_on and self.cache_is_sound:
-            return super().generate(*args, **kwargs)
-        return generate_without_cache(self, *args, **kwargs)
+    def _generates_with_cache(self) -> bool:
+        return self._passes_images_on and self.cache_is_sound
 
     @property
     def base_model(self) -> Body:
@@ -131,6 +128,8 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         """
         cache, for_loss = past_key_values if cache is None else cache, LossKeywords.taken_from(kwargs)
         drop_implied_masks(kwargs)
+        take_grids(kwargs)
+        image_grids = kwargs.pop("image_grids", image_grids)
         if layout is None:
             layout = send(
                 lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache), input_ids.device

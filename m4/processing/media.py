@@ -13,7 +13,7 @@ from m4.errors import UsageError
 from m4.models.image_inputs import STILL
 from m4.models.language.tokens import IMAGE
 from m4.processing.images import image_size, load_image
-from m4.processing.pixels import ImageProcessor
+from m4.processing.pixels import ImageProcessor, flattened
 from m4.processing.prompts import VIDEO, ImageMarkup
 from m4.processing.video import Clip, each_frame, sample_clip
 
@@ -30,7 +30,7 @@ class Media:
     def gather(self, prompts: list[str], images: Any, videos: Any, metadata: Any) -> None:
         """Without videos, `<video>` is only text."""
         ordered = iter(_in_prompt_order(images, [prompt.count(IMAGE) for prompt in prompts]))
-        clips, described = _clips(videos, sum(prompt.count(VIDEO) for prompt in prompts)), _flat(metadata or [])
+        clips, described = _clips(videos, sum(prompt.count(VIDEO) for prompt in prompts)), flattened(metadata or [])
         for tag in re.findall(f"{IMAGE}|{VIDEO}" if clips else IMAGE, "\n".join(prompts)):
             if tag == IMAGE:
                 self._add_image(load_image(next(ordered)))
@@ -82,10 +82,6 @@ def _clips(videos: Any, count: int) -> list[Any]:
     if (clips := found(videos)) and len(clips) != count:
         raise UsageError(f"The text has {count} {VIDEO} placeholders for {len(clips)} videos.")
     return clips
-
-
-def _flat(value: Any) -> list[Any]:
-    return [each for entry in value for each in _flat(entry)] if isinstance(value, list | tuple) else [value]
 
 
 def _in_prompt_order(images: Any, counts: list[int]) -> list[Any]:

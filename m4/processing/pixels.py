@@ -16,19 +16,24 @@ from m4.compat.torchvision import resize_tensor
 from m4.devices import send
 from m4.models.vision.backend import ImageSettings
 from m4.processing import tiles
-from m4.processing.images import ImageInput, load_image
+from m4.processing.images import load_image
 
 THINNEST = 16
+
+
+def flattened(value: Any) -> list[Any]:
+    return [each for entry in value for each in flattened(entry)] if isinstance(value, list | tuple) else [value]
 
 
 class ImageProcessor:
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
 
-    def __call__(self, images: ImageInput | Sequence[ImageInput], return_tensors: Any = "pt") -> BatchFeature:
-        listed: Any = images if isinstance(images, list | tuple) else [images]
-        views = [view for image in listed for view in self.fit(load_image(image))]
-        return BatchFeature(self.inputs(views), tensor_type=return_tensors)
+    def __call__(self, images: Any, return_tensors: Any = "pt", *, crop_to_patches: bool = False) -> BatchFeature:
+        """With `crop_to_patches`, `num_patches` says how many tiles each image has, as in transformers."""
+        views = [self.fit(load_image(image)) for image in flattened(images)]
+        counts = {"num_patches": list(map(len, views))} if crop_to_patches else {}
+        return BatchFeature(self.inputs(list(chain(*views))) | counts, tensor_type=return_tensors)
 
     @property
     def is_native(self) -> bool:
@@ -59,7 +64,7 @@ class ImageProcessor:
         patch = self.settings.patch
         cut = [view.unfold(1, patch, patch).unfold(2, patch, patch).movedim(0, 2) for view in views]
         pixels = self.normalize(torch.cat([patches.flatten(0, 1) for patches in cut]))
-        return {"pixel_values": pixels, "image_grids": [tuple(patches.shape[:2]) for patches in cut]}
+        return {"pixel_values": pixels, "image_grid_thw": [(1, *patches.shape[:2]) for patches in cut]}
 
     def fit_frames(self, frames: Iterable[Image.Image]) -> Tensor:
         """A clip as (frames, 3, height, width) bytes. Frames are not tiled, and all get the first one's shape."""

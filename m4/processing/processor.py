@@ -158,13 +158,13 @@ class VLOOMProcessor(ProcessorMixin):
         render = partial(render, **kwargs | {"tokenize": False})
         tokenizer, masks = SpanTokenizer(self.tokenizer, self.content_tokens), []
         merge = self.image_processor.settings.merge
-        cells = ((int(rows) // merge, int(columns) // merge) for rows, columns in batch.get("image_grids", ()))
+        cells = ((int(rows) // merge, int(columns) // merge) for _, rows, columns in batch.get("image_grid_thw", ()))
         for chat, row, real in zip(chats, batch["input_ids"], batch["attention_mask"], strict=True):
             mask, ids = (
                 torch.zeros(len(row), dtype=torch.long),
                 torch.as_tensor(row)[torch.as_tensor(real) > 0].tolist(),
             )
-            grids = cells if "image_grids" in batch else tile_grids(self.tokenizer.decode(ids))
+            grids = cells if "image_grid_thw" in batch else tile_grids(self.tokenizer.decode(ids))
             found = assistant_mask(render, tokenizer, self.markup, self.text_version, chat, ids, grids)
             mask[torch.as_tensor(real) > 0] = torch.tensor(found)
             masks.append(mask.tolist())
@@ -198,7 +198,7 @@ class VLOOMProcessor(ProcessorMixin):
 
     @property
     def model_input_names(self) -> list[str]:
-        return ["input_ids", "attention_mask", "pixel_values", *["image_grids"] * self.image_processor.is_native]
+        return ["input_ids", "attention_mask", "pixel_values", *["image_grid_thw"] * self.image_processor.is_native]
 
     def __call__(
         self,

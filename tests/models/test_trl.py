@@ -1,4 +1,4 @@
-"""TRL's trainers take our model, in both fusions, and the images reach it."""
+"""TRL's trainers take our model, in both fusions and with any images, and the images reach it."""
 
 import math
 import runpy
@@ -23,12 +23,20 @@ def answer(text):
 
 
 def rows(**fields):
-    return Dataset.from_list([{"images": [picture(seed)], "prompt": QUESTION, **fields} for seed in range(2)])
+    images = picture(0).resize((48, 16)), picture(1).resize((16, 32))
+    return Dataset.from_list([{"images": [image], "prompt": QUESTION, **fields} for image in images])
 
 
-@pytest.fixture(params=FUSIONS)
+MODELS = {
+    **{fusion: {"fusion": fusion} for fusion in FUSIONS},
+    **{f"{fusion}-native": {"fusion": fusion, "image_fit": "native"} for fusion in FUSIONS},
+    "tiles": {"fusion": "inline", "max_tiles_per_side": 3},
+}
+
+
+@pytest.fixture(params=MODELS)
 def saved(request, backbones, tmp_path):
-    for part in backbones.compose(fusion=request.param, added_tokens=["<mine>"]):
+    for part in backbones.compose(**MODELS[request.param], added_tokens=["<mine>"]):
         part.save_pretrained(tmp_path / "model")
     return tmp_path / "model"
 
@@ -49,9 +57,7 @@ def test_sft_has_our_own_loss_with_the_added_tokens(saved, tmp_path):
         model, settings, train_dataset=rows(completion=answer("a <mine>")), processing_class=processor
     )
     batch = trainer.data_collator(list(trainer.train_dataset))
-    expected = m4.load(saved)[0](
-        **{key: batch[key] for key in ("input_ids", "attention_mask", "pixel_values", "labels")}
-    ).loss
+    expected = m4.load(saved)[0](**{key: batch[key] for key in (*processor.model_input_names, "labels")}).loss
     first, second = losses_of(trainer)
     assert first == pytest.approx(expected.item(), abs=1e-3) and second < first
 
@@ -79,6 +85,24 @@ def test_grpo(saved, tmp_path):
     assert (
         len(losses_of(trl.GRPOTrainer(model, lengths, settings, train_dataset=rows(), processing_class=processor))) == 2
     )
+
+
+def test_distillation(saved, tmp_path):
+    (model, processor), (teacher, _) = m4.load(saved), m4.load(saved)
+    with torch.no_grad():
+        teacher.get_output_embeddings().additional_fc.weight.mul_(30)
+    settings = trl.DistillationConfig(tmp_path, max_completion_length=4, **COMMON)
+    trainer = trl.DistillationTrainer(model, teacher, settings, train_dataset=rows(), processing_class=processor)
+    # The two differ only in their added rows, so a loss over the pretrained ones would be zero.
+    assert losses_of(trainer)[0] > 1e-4
+
+
+def test_the_body_and_the_heads_weight_give_the_logits(saved):
+    model, processor = m4.load(saved)
+    batch = processor(text="<image>a <mine>", images=picture(0), return_tensors="pt")
+    expected = model(**batch).logits[..., : model.config.num_tokens]
+    hidden = model.base_model(**batch).last_hidden_state
+    torch.testing.assert_close(hidden @ model.get_output_embeddings().weight.T, expected)
 
 
 def test_the_example_follows_a_run(config, tmp_path, monkeypatch):

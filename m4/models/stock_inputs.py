@@ -1,4 +1,4 @@
-"""Taking the image inputs of transformers' own processors, which are padded and come with masks."""
+"""Taking image inputs in the forms that transformers' processors give them."""
 
 from typing import Any
 
@@ -12,6 +12,12 @@ def without_padding_images(pixel_values: Tensor, is_image: Tensor, tokens_per_im
     """They give (rows, images, 3, size, size), with blank images to fill each row."""
     counts = is_image.sum(1, keepdim=True).to(pixel_values.device) // tokens_per_image
     return pixel_values[torch.arange(pixel_values.shape[1], device=counts.device) < counts]
+
+
+def take_grids(inputs: dict[str, Any]) -> None:
+    """Trainers know the patches of native images as `image_grid_thw`. Ours have no time axis."""
+    if (grids := inputs.pop("image_grid_thw", None)) is not None:
+        inputs["image_grids"] = torch.as_tensor(grids)[:, 1:].tolist()
 
 
 def drop_implied_masks(inputs: dict[str, Any]) -> None:
