@@ -29,7 +29,7 @@ from m4.models.loading.saved import adopt_generation_config, fill, load_whole
 from m4.models.loading.skeleton import skeleton
 from m4.models.loading.sources import Source, located, take_hub_options
 from m4.models.loading.weights import WeightFiles
-from m4.models.stock_inputs import take_grids
+from m4.models.stock_inputs import pop_grids
 from m4.models.uncached_generation import generate_without_cache
 from m4.models.vision.features import end_at_feature_layer
 
@@ -38,8 +38,9 @@ PathLike = str | os.PathLike[str]
 _COMPOSING = "_vloom_composing"
 
 
-def _take_grids(_: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
-    take_grids(keywords)
+def _rename_grids(_: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
+    if grids := pop_grids(keywords):
+        keywords["image_grids"] = grids
 
 
 class VLOOMPreTrainedModelBase(Model):
@@ -58,7 +59,7 @@ class VLOOMPreTrainedModelBase(Model):
         super().__init__(config)
         if isinstance(config, VLOOMConfig) and parts.is_own(type(self)):
             name_architecture(config, type(self))
-            self.register_forward_pre_hook(_take_grids, with_kwargs=True)
+            self.register_forward_pre_hook(_rename_grids, with_kwargs=True)
         elif isinstance(config, VLOOMConfig) and config.architecture:
             raise UsageError(f"This config is of {config.architecture}. Load it with from_pretrained.")
 
@@ -194,7 +195,7 @@ class VLOOMPreTrainedModelBase(Model):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`. Unless the class has a `GenerationMixin`, no cache is used."""
-        take_grids(kwargs)
+        _rename_grids(self, args, kwargs)
         if self._generates_with_cache():
             return super().generate(*args, **kwargs)
         return generate_without_cache(self, *args, **kwargs)

@@ -14,8 +14,8 @@ from m4.models.fusion.base import ImageFeatures
 from m4.models.image_inputs import STILL, ImageInputs, by_shape
 from m4.models.language.traits import probing
 from m4.models.loading import shards
-from m4.models.stock_inputs import without_padding_images
 from m4.models.parts import is_own, trains
+from m4.models.stock_inputs import without_padding_images
 from m4.parallel import ranks
 
 

@@ -14,10 +14,10 @@ def without_padding_images(pixel_values: Tensor, is_image: Tensor, tokens_per_im
     return pixel_values[torch.arange(pixel_values.shape[1], device=counts.device) < counts]
 
 
-def take_grids(inputs: dict[str, Any]) -> None:
-    """Trainers know the patches of native images as `image_grid_thw`. Ours have no time axis."""
-    if (grids := inputs.pop("image_grid_thw", None)) is not None:
-        inputs["image_grids"] = torch.as_tensor(grids)[:, 1:].tolist()
+def pop_grids(inputs: dict[str, Any]) -> list[list[int]] | None:
+    """Trainers know the patches of native images as `image_grid_thw`. Our `image_grids` have no time axis."""
+    grids = inputs.pop("image_grid_thw", None)
+    return None if grids is None else torch.as_tensor(grids)[:, 1:].tolist()
 
 
 def drop_implied_masks(inputs: dict[str, Any]) -> None:

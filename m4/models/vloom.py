@@ -35,7 +35,7 @@ from m4.models.language.traits import LanguageTraits, measure_traits, probing
 from m4.models.layout import Layout, lay_out
 from m4.models.loading import custom_init
 from m4.models.loading.resolve import resolve
-from m4.models.stock_inputs import drop_implied_masks, take_grids
+from m4.models.stock_inputs import drop_implied_masks, pop_grids
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class VLOOMOutput(CausalOutput):
 class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenerationMixin):
     input_modalities: ClassVar = ("image", "video", "text")
     accepts_loss_kwargs = True
-    # Whether `base_model` has been run by itself.
+    # `base_model` sets it when it is run by itself.
     runs_headless = False
     _passes_images_on = True
     _no_split_modules: ClassVar = ["GatedCrossAttention", "Connector", "DecoupledEmbedding", "DecoupledLinear"]
@@ -124,21 +124,22 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         `image_grids` and `frame_times` come with them from the processor. Position ids that restart mark the documents
         packed into a row. `image_features` and `layout` are for a caller that has worked them out already, as
         `generate` has. `labels` take the `LossKeywords`, and give logits only with `return_logits`, or by default in
-        evaluation without gradients.
+        evaluation without gradients. A run takes the same steps in `Composed.score`, with its objective's loss.
         """
-        cache, for_loss = past_key_values if cache is None else cache, LossKeywords.taken_from(kwargs)
+        # transformers has renamed this argument, and callers use either name.
+        cache = past_key_values if cache is None else cache
+        loss_keywords = LossKeywords.taken_from(kwargs)
+        image_grids = pop_grids(kwargs) or image_grids
         drop_implied_masks(kwargs)
-        take_grids(kwargs)
-        image_grids = kwargs.pop("image_grids", image_grids)
+        kwargs |= {"attention_mask": attention_mask, "use_cache": use_cache} | ({} if cache is None else {CACHE: cache})
+
         if layout is None:
-            layout = send(
-                lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache), input_ids.device
-            )
+            on_host = lay_out(self.fusion, input_ids, attention_mask, position_ids, labels, cache)
+            layout = send(on_host, input_ids.device)
         if image_features is None:
             pixel_values = self._unpadded(pixel_values, input_ids, layout.real)
             images = ImageInputs(self.config, pixel_values, image_grids, frame_times)
             image_features = self.image_features_of(images, layout.image_tokens, cache)
-        kwargs |= {"attention_mask": attention_mask, "use_cache": use_cache} | ({} if cache is None else {CACHE: cache})
 
         losses: dict[str, Any] = {}
         with self.language_inputs(input_ids, image_features, layout, for_loss=labels is not None, **kwargs) as inputs:
@@ -146,7 +147,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
                 kept = self.fusion.logits_to_keep(logits_to_keep, input_ids)
                 output = self.language_model(**inputs, logits_to_keep=kept)
             else:
-                output, losses = self._decoded_with_loss(inputs, labels, layout, for_loss)
+                output, losses = self._decoded_with_loss(inputs, labels, layout, loss_keywords)
         self.fusion.finish(inputs, layout.places, output.get(CACHE))
 
         if (logits := losses.pop("logits", output.get("logits"))) is not None:
@@ -174,6 +175,7 @@ class VLOOMForCausalLM(VLOOMPreTrainedModelBase, ImageEncodingMixin, ImageGenera
         wants_logits = keywords.return_logits
         if wants_logits is None:
             wants_logits = not self.training and not torch.is_grad_enabled()
+        # Without a transform, the language model makes all of its logits itself.
         head = Head(self.config.num_tokens, None if wants_logits else self.traits.logit_transform)
         loss = keywords.cross_entropy(labels, layout.learned)
         scores = score(self.language_model, head, inputs, layout.predicting, loss)

@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ from m4.training.schedule import Schedule
 from m4.training.speed import Rates
 
 
+class SavePoint(NamedTuple):
+    """Where the run stood after its last whole step."""
+
+    progress: Progress
+    # Of this rank's slots.
+    cursors: dict[int, Any]
+
+
 @dataclass
 class Stepper:
     settings: RunSettings
@@ -46,8 +54,8 @@ class Stepper:
         # Of the latest step, over all ranks.
         self.tally = Tally.empty(len(self.feed.datasets))
         self.schedule = Schedule(self.settings.train, self.feed.epochs, self.progress)
-        # Where the run stood after its last whole step, with this rank's cursors. None while the weights change.
-        self._standing: tuple[Progress, dict[int, Any]] | None = None
+        # None while the weights change, and if they must not be saved.
+        self._save_point: SavePoint | None = None
         # The latest that was finite, if possible with images.
         self._good_batch: Batch | None = None
 
@@ -67,15 +75,15 @@ class Stepper:
         if self.feed.epochs:
             used = sum(records_done(cursor) for cursor in loader.cursors.values() if cursor)
             self.progress.records = int(ranks.summed([used])[0])
-        mine = sum((batch.tally for batch in batches), Tally.empty(len(self.feed.datasets)))
-        tally = self.tally = over_ranks(mine)
+        local_tally = sum((batch.tally for batch in batches), Tally.empty(len(self.feed.datasets)))
+        tally = self.tally = over_ranks(local_tally)
 
         scalars = Scalars()
         sums = self._accumulate(batches, tally.total("learned_tokens"), scalars)
         factor = self.schedule.factor()
         # An optimiser that draws random numbers must draw the same ones on every rank.
         self._seed()
-        self._standing = None
+        self._save_point = None
         results = torch.cat([sums, self.engine.update(factor).double().view(1)])
         if self.device.type == "cuda" and not self.schedule.is_over:
             asked = time.perf_counter()
@@ -83,18 +91,19 @@ class Stepper:
             # While the GPU has work left, nothing waits for the data.
             waited += time.perf_counter() - asked if torch.cuda.current_stream().query() else 0
         # The step's one wait for the device.
-        *own, norm = results.tolist()
+        *local_sums, norm = results.tolist()
         self.family.after_step()
 
         self._note(tally, updated=math.isfinite(norm))
         if math.isfinite(norm):
             self._good_batch = next((batch for batch in batches if batch.images), self._good_batch or batches[0])
-        *losses, objective, products, attention = ranks.summed([*own, *self.family.flops(mine)])
+        totals = ranks.summed([*local_sums, *self.family.flops(local_tally)])
+        *source_losses, objective, matmul_flops, attention_flops = totals
         (peak,) = ranks.highest([peak_gib(self.device)])
         tokens, seconds = tally.total("tokens"), time.perf_counter() - started
         metrics = {
             "step": self.step,
-            **tally.report(np.array(losses), source_names(self.settings.data.train)),
+            **tally.report(np.array(source_losses), source_names(self.settings.data.train)),
             "objective": mean(objective, 1),
             "lr": settings.lr * factor,
             **{f"{group['part']}_lr": group["lr"] for group in self.engine.optimizer.param_groups},
@@ -105,8 +114,8 @@ class Stepper:
             "data_seconds": waited,
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
-            "mfu": float((products + attention) / seconds / self.rates.peak),
-            "matmul_share": float(products / seconds / self.rates.measured),
+            "mfu": float((matmul_flops + attention_flops) / seconds / self.rates.peak),
+            "matmul_share": float(matmul_flops / seconds / self.rates.measured),
             "peak_gib": float(peak),
         }
         return metrics | scalars.means(metrics)
@@ -119,9 +128,10 @@ class Stepper:
         # Seeded afresh, dropout needs no saved state to resume exactly.
         self._seed(ranks.rank())
         sums = torch.zeros(len(self.feed.datasets) + 1, dtype=torch.float64, device=self.device)
-        (count,) = ranks.summed([sum(map(self.objective.count, batches))]).tolist()
+        # It divides the objective's loss. The learned tokens divide what the model itself adds.
+        (objective_count,) = ranks.summed([sum(map(self.objective.count, batches))]).tolist()
         for number, batch in enumerate(send_ahead(batches, self.device), 1):
-            loss_of = partial(losses_of, self.objective, self.family, batch, count, learned_tokens)
+            loss_of = partial(losses_of, self.objective, self.family, batch, objective_count, learned_tokens)
             losses = self.engine.accumulate(loss_of, last=number == len(batches))
             sums += torch.cat(
                 [batch.losses_by_source(losses.cross_entropy), losses.objective.detach().double().view(1)]

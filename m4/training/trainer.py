@@ -17,7 +17,7 @@ from m4.parallel import ranks
 from m4.training.callback import Callback, Collective, by_name, check_state
 from m4.training.folder.saver import Saver
 from m4.training.folder.status import FINISHED, INTERRUPTED, STOPPED
-from m4.training.stepper import Stepper
+from m4.training.stepper import SavePoint, Stepper
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Trainer(Stepper):
     def train(self) -> str:
         """Run to the last step or a stop, save, and say which it was. A failure saves too, if it can."""
         with closing(self._loader()) as loader:
-            self._standing = replace(self.progress), loader.cursors
+            self._save_point = SavePoint(replace(self.progress), loader.cursors)
             try:
                 status = self._loop(loader)
                 if status == FINISHED:
@@ -128,7 +128,7 @@ class Trainer(Stepper):
             self.progress.step += 1
             self._tell(lambda callback: callback.before_step(self))
             metrics = self._step(loader)
-            self._standing = replace(self.progress), loader.cursors
+            self._save_point = SavePoint(replace(self.progress), loader.cursors)
             with ranks.waited_for():
                 self._tell(lambda callback: callback.on_step(self, metrics))  # noqa: B023
             end, saves, is_writing = self._agree()
@@ -162,8 +162,10 @@ class Trainer(Stepper):
         return _ENDS[ending], bool(saves), bool(is_writing)
 
     def _check_end(self) -> None:
-        if self.progress.nonfinite_in_a_row or (self._good_batch and not self._has_sound_weights()):
-            self._standing = self._standing if self.progress.nonfinite_in_a_row else None
+        if self.progress.nonfinite_in_a_row:
+            ranks.fail_together(self.divergence())
+        if self._good_batch and not self._has_sound_weights():
+            self._save_point = None
             ranks.fail_together(self.divergence())
 
     def _has_sound_weights(self) -> bool:
@@ -177,8 +179,8 @@ class Trainer(Stepper):
     def _save_after(self, error: Exception) -> None:
         """Saving takes all ranks, so it needs a failure that they all know of."""
         try:
-            if self._standing and ranks.is_on_all_ranks(error):
-                vars(self.progress).update(vars(self._standing[0]))
+            if self._save_point and ranks.is_on_all_ranks(error):
+                vars(self.progress).update(vars(self._save_point.progress))
                 if not self.progress.nonfinite_in_a_row or self._has_sound_weights():
                     self._save(in_background=False)
                 self.saver.settle()
@@ -190,8 +192,8 @@ class Trainer(Stepper):
             logger.info("The newest checkpoint is of step %d.", self.saver.step)
 
     def _save(self, *, in_background: bool) -> None:
-        assert self._standing
-        shares = ranks.gather_on_main(self._standing[1])
+        assert self._save_point
+        shares = ranks.gather_on_main(self._save_point.cursors)
         cursors = {slot: cursor for share in shares for slot, cursor in share.items()}
         self.progress.cursors = [cursors[slot] for slot in sorted(cursors)]
         self._settle()

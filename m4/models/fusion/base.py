@@ -82,7 +82,7 @@ class Fusion(ABC):
         """The language model's inputs. Everything is on the device."""
 
     def finish(self, inputs: dict[str, Any], places: Any, cache: Cache | None) -> None:  # noqa: B027
-        """Called after the language model has run on what `join` gave, with the cache that it returned."""
+        """After the language model has run on what `join` gave: check that, and note in its cache what came before."""
 
 
 def numbered(is_image: Tensor) -> Tensor:
