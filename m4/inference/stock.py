@@ -17,7 +17,6 @@ from m4.families.stock.processor import StockProcessor
 from m4.inference.predictor import Predictor
 from m4.models.loading import shards
 from m4.models.parts import is_stock
-from m4.parallel import ranks
 
 
 def predictor_for(
@@ -38,10 +37,10 @@ class StockPredictor(Predictor):
 
     @without_planned_attention()
     def _generated(self, arguments: dict[str, Any]) -> Tensor:
-        is_synced = shards.has_shards(self.model) and ranks.world_size() > 1
+        defaults = {"synced_gpus": shards.is_spread(self.model), "pad_token_id": self.encoder.pad_id}
         # transformers encodes the images outside the forward pass, where nothing gathers LLaVA's `image_newline`.
         with shards.gathered(self.model.base_model.parameters(recurse=False)):
-            return super()._generated({"synced_gpus": is_synced, "pad_token_id": self.encoder.pad_id} | arguments)
+            return super()._generated(defaults | arguments)
 
     def _losses(self, rows: list[Tokens]) -> list[float]:
         inputs = self.inputs(rows, "right")

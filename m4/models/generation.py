@@ -20,7 +20,6 @@ from m4.models.language.traits import MISFITS, probing
 from m4.models.layout import Layout, lay_out
 from m4.models.loading import shards
 from m4.models.stock_inputs import drop_implied_masks
-from m4.parallel import ranks
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ class ImageGenerationMixin(GenerationMixin):
             raise UsageError("Prompts must be padded on the left to generate. Use padding_side='left'.")
         if pixel_values is not None:
             pixel_values = pixel_values.to(self.device)
-        if shards.has_shards(self) and ranks.world_size() > 1:
+        if shards.is_spread(self):
             # A rank that is done must go on lending its shards.
             kwargs.setdefault("synced_gpus", True)
         # Given only the new tokens, the images of the earlier ones are the cache's.

@@ -16,7 +16,6 @@ from m4.models.language.traits import probing
 from m4.models.loading import shards
 from m4.models.parts import is_own, trains
 from m4.models.stock_inputs import without_padding_images
-from m4.parallel import ranks
 
 
 class ImageEncodingMixin:
@@ -98,10 +97,7 @@ class ImageEncodingMixin:
             return connected(self.connector, batch, grid) if given.are_features else self.encode_images(batch)
 
         calls = len(set(given.grids)) if len(given) else 0
-        wanted = calls or int(self._needs_an_image())
-        if shards.has_shards(self.vision_model):
-            # Each call gathers the encoder's shards, so all ranks make as many, and agree on that before the first.
-            wanted = int(ranks.highest([wanted])[0])
+        wanted = shards.most_calls(self.vision_model, calls or int(self._needs_an_image()))
         encoded = by_shape(run, given.each(), given.grids) if len(given) else []
         return encoded + [self.encode_images(self._blank(1))[0] for _ in range(wanted - calls)]
 
@@ -115,7 +111,7 @@ class ImageEncodingMixin:
         """Ranks must make the same calls and get the same gradients, and a loss must reach something that trains."""
         if shards.has_shards(self.vision_model):
             return True
-        return self.training and (ranks.world_size() > 1 or not trains(self.language_model))
+        return self.training and (shards.has_peers() or not trains(self.language_model))
 
 
 def _as_clips(images: ImageFeatures, times: list[float]) -> ImageFeatures:

@@ -58,7 +58,7 @@ class Stock:
         if run.model.lora:
             add_lora(self.model, run.model.lora, run.train.seed)
         self._language, self._parts = language_model_of(self.model), parts_of(self.model)
-        self._is_sharded = shards.has_shards(self.model) and ranks.world_size() > 1
+        self._is_sharded = shards.is_spread(self.model)
         self._packs = self._loops_over_images = False
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else self.model.device
         with refusing(self.model, "cannot be trained", f" {SUPPORTED}"):

@@ -25,6 +25,20 @@ def has_shards(module: nn.Module) -> bool:
     return any(is_sharded(parameter) for parameter in module.parameters())
 
 
+def is_spread(module: nn.Module) -> bool:
+    """Whether other ranks hold parts of it, and so must make the same calls."""
+    return has_shards(module) and has_peers()
+
+
+def has_peers() -> bool:
+    return ranks.world_size() > 1
+
+
+def most_calls(module: nn.Module, calls: int) -> int:
+    """Each call of a sharded module gathers its weights, so every rank makes as many as the busiest."""
+    return int(ranks.highest([calls])[0]) if has_shards(module) else calls
+
+
 def full_shape(tensor: Tensor) -> torch.Size:
     return getattr(tensor, "ds_shape", tensor.shape)
 
