@@ -1,12 +1,14 @@
 """All that the trainer knows about a kind of model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from m4.checkpoints.adapters import plain_name
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.settings import RunSettings
 from m4.data.batching.collate import Batch, Collator
@@ -14,54 +16,66 @@ from m4.data.batching.encoding import DocumentEncoder
 from m4.data.batching.tally import Tally
 from m4.data.source import SourceSettings
 from m4.families.flops import Flops
+from m4.models.fusion.blocks import gated_blocks
+from m4.models.language.building import decoder_layers
 from m4.models.language.loss import Reduction, Scores
+from m4.models.parts import language_model_of, parts_of
 
 
-class Family(Protocol):
+class Family(ABC):
     """A run's model, with whatever encodes documents for it."""
 
-    @property
-    def model(self) -> Any: ...
+    # If so, a result may depend on which rows share a micro-batch, and any weight may go unused in one.
+    has_own_code = False
 
-    @property
-    def encoder(self) -> DocumentEncoder: ...
+    def __init__(self, run: RunSettings, model: Any, encoder: DocumentEncoder) -> None:
+        self.run, self.model, self.encoder = run, model, encoder
+        # From a parameter's name to the part whose learning rate it has.
+        self.part_of = parts_of(model).__getitem__
 
-    @property
-    def has_own_code(self) -> bool:
-        """If so, a result may depend on which rows share a micro-batch, and any weight may go unused in one."""
-
+    @abstractmethod
     def collator(self, sources: list[SourceSettings]) -> Collator:
         """It encodes documents and collates rows, in the loader's workers."""
 
+    @abstractmethod
     def score(self, batch: Batch, reduction: Reduction) -> Scores:
         """Run the model on a batch that is on its device, and reduce the logits that predict the learned tokens."""
 
-    def part_of(self, name: str) -> str:
-        """Whose rate a parameter has: `connector`, `added_tokens`, `vision`, `language` or `lm_head`."""
-
-    def changing_state(self) -> Collection[str]:
-        """What may change without being trained, such as running statistics, by its name in the state dict."""
-
-    def blocks(self) -> list[nn.Module]:
-        """What `train.compile` compiles."""
-
+    @abstractmethod
     def flops(self, tally: Tally) -> Flops:
         """What this rank's step has cost."""
 
-    def after_step(self) -> None:
-        """The host has waited for the device by now."""
-
+    @abstractmethod
     def describe(self, folder: Path, prompt_form: str) -> None:
         """Write the files that make a model's folder of its weights. It is trained on `chat` or `plain` prompts."""
 
+    @abstractmethod
     def check_description(self, folder: Path) -> None:
         """Refuse a model that could not be loaded again from what `describe` has written."""
 
-    def describe_code(self, folder: Path) -> None:
-        """Write those of them that hold or name a user's code, which may have changed since the run began."""
+    @abstractmethod
+    def read_again(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Those of these weights that a new run read from files, as they are there."""
 
     def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """Those of these weights that a new run read from files, as they are there."""
+        weights = {plain_name(name): weight for name, weight in self.model.state_dict().items()}
+        return self.read_again({name: weight for name, weight in weights.items() if name in names})
+
+    def changing_state(self) -> Collection[str]:
+        """What may change without being trained, such as running statistics, by its name in the state dict."""
+        return ()
+
+    def blocks(self) -> list[nn.Module]:
+        """What `train.compile` compiles."""
+        return [*decoder_layers(language_model_of(self.model)), *gated_blocks(self.model)]
+
+    def after_step(self) -> None:  # noqa: B027
+        """The host has waited for the device by now."""
+
+    def describe_code(self, folder: Path) -> None:
+        """Write the files that hold or name a user's code, which may have changed since the run began."""
+        if self.has_own_code:
+            self.model.config.save_pretrained(folder)
 
 
 # Builds a new run's model in a dtype or, given a checkpoint, the model that it holds.

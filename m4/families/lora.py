@@ -16,7 +16,9 @@ from m4.models.parts import encoder_of, language_model_of, parts_of
 logger = logging.getLogger(__name__)
 
 
-def add_lora(model: Any, settings: LoraSettings, seed: int) -> None:
+def add_lora(model: Any, settings: LoraSettings | None, seed: int) -> None:
+    if settings is None:
+        return
     import peft
 
     trained = {parameter: parameter.requires_grad for parameter in model.parameters()}

@@ -12,7 +12,7 @@ from m4.data.check import check_source, packing_fill
 from m4.data.listing import listed_documents
 from m4.data.readers import open_sources
 from m4.data.source import source_names
-from m4.families.composed.start import weightless_model
+from m4.families.choice import weightless_model
 from m4.families.stock.start import stock_encoder, stock_source
 from m4.models.language.context import context_length
 from m4.processing.processor import VLOOMProcessor

@@ -1,13 +1,13 @@
 """The family of models that are composed from a language model and a vision encoder."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from m4.config.settings import RunSettings
 from m4.data.batching.collate import Batch, Collator
@@ -16,31 +16,32 @@ from m4.data.batching.images import ImageBytes
 from m4.data.batching.padding import padded_length
 from m4.data.batching.tally import Tally
 from m4.data.source import SourceSettings
+from m4.families import Family
 from m4.families.composed.feature_cache import FeatureCache, open_cache
-from m4.families.composed.start import check_reloading, original_weights
+from m4.families.composed.loading import weights_at
+from m4.families.composed.start import backbones_weights, check_reloading
 from m4.families.flops import FlopCounter, Flops
 from m4.models.fusion.base import Fusion
-from m4.models.fusion.blocks import gated_blocks
 from m4.models.image_inputs import ImageInputs
 from m4.models.language.attention import takes_trees
-from m4.models.language.building import decoder_layers
 from m4.models.language.loss import Head, Reduction, Scores, score
 from m4.models.language.traits import LanguageTraits
 from m4.models.layout import lay_out
-from m4.models.parts import connector_names, language_model_of, parts_of, trainable
+from m4.models.loading.weights import converted
+from m4.models.parts import connector_names, trainable
 from m4.processing.processor import VLOOMProcessor
 
 logger = logging.getLogger(__name__)
 
 
-class Composed:
+class Composed(Family):
     def __init__(self, run: RunSettings, model: Any, processor: VLOOMProcessor) -> None:
         if run.train.activation_checkpointing:
             model.activation_checkpointing_enable()
-        self.run, self.model, self.encoder = run, model, DocumentEncoder(processor, run.data)
+        super().__init__(run, model, DocumentEncoder(processor, run.data))
         self.has_own_code = bool(model.config.own_code)
         self._packs, self._joins_rows = self._packing()
-        self._parts, self._cache, self._flops = parts_of(model), self._open_cache(), FlopCounter(model)
+        self._cache, self._flops = self._open_cache(), FlopCounter(model)
         self._areas: list[int] = []
         self.encoder.shares_images = self._packs and self._takes_trees()
         if not self.encoder.shares_images and any(source.share_pictures for source in run.data.train):
@@ -67,16 +68,10 @@ class Composed:
         model.fusion.finish(inputs, layout.places, None)
         return scores
 
-    def part_of(self, name: str) -> str:
-        return self._parts[name]
-
     def changing_state(self) -> set[str]:
         if not self.has_own_code or self.model.config.freeze_connector:
             return set()
         return (connector_names(self.model) & self.model.state_dict().keys()) - trainable(self.model).keys()
-
-    def blocks(self) -> list[nn.Module]:
-        return [*decoder_layers(language_model_of(self.model)), *gated_blocks(self.model)]
 
     def flops(self, tally: Tally) -> Flops:
         images, spared = tally.total("images"), self._cache.take_hits() if self._cache else 0
@@ -99,12 +94,10 @@ class Composed:
     def check_description(self, folder: Path) -> None:
         check_reloading(self.model, folder)
 
-    def describe_code(self, folder: Path) -> None:
-        if self.has_own_code:
-            self.model.config.save_pretrained(folder)
-
-    def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        return original_weights(self.model, self.run.model.pretrained, names)
+    def read_again(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        if pretrained := self.run.model.pretrained:
+            return converted(self.model, weights_at(pretrained), weights)
+        return backbones_weights(self.model, weights)
 
     def _image_inputs(self, images: ImageBytes | None) -> ImageInputs:
         if images is None:

@@ -1,6 +1,6 @@
 """The composed model that a run starts with."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,8 @@ from m4.checkpoints.finding import description_of
 from m4.code import blamed
 from m4.config.settings import RunSettings
 from m4.errors import UsageError
-from m4.families.composed.loading import load_model, model_from_checkpoint, weights_at
+from m4.families.composed.loading import load_model, model_from_checkpoint
 from m4.families.lora import add_lora
-from m4.families.stock.start import frozen_skeleton, stock_source
 from m4.models import vision
 from m4.models.config import CODE_KEYS, TEXT_VERSION
 from m4.models.language.building import build_language_model
@@ -60,21 +59,12 @@ def blaming_the_class(run: RunSettings) -> AbstractContextManager[None]:
     return blamed(KEY, f"cannot build {named.own_name}") if named else nullcontext()
 
 
-def weightless_model(run: RunSettings) -> Any:
-    """The run's model on the meta device, for its shapes and its processor."""
-    if stock := stock_source(run):
-        with torch.device("meta"):
-            model = frozen_skeleton(run, stock, torch.float32)
-            if run.model.lora:
-                add_lora(model, run.model.lora, run.train.seed)
-        return model
+def composed_skeleton(run: RunSettings) -> Any:
     source, settings = run.model.pretrained, _new_settings(run)
     if source is not None:
         source, settings = str(description_of(source)), _changes(run)
-    with torch.device("meta"), blaming_the_class(run):
+    with blaming_the_class(run):
         model = VLOOMForCausalLM.from_pretrained(source, is_resume=True, seq_len=run.data.seq_len, **settings)
-        if run.model.lora:
-            add_lora(model, run.model.lora, run.train.seed)
     if source is not None:
         config = model.config
         config.added_tokens = list(dict.fromkeys([*config.added_tokens, *run.model.added_tokens]))
@@ -91,8 +81,7 @@ def first_model(run: RunSettings, dtype: torch.dtype) -> tuple[Any, VLOOMProcess
         model, processor = _from_pretrained(run, run.model.pretrained, dtype)
     if (connector := model.config.connector) and connector.load("model.connector") not in map(type, model.modules()):
         raise UsageError(f"model.connector: {type(model).__name__} does not use it. Call self.build_connector there.")
-    if run.model.lora:
-        add_lora(model, run.model.lora, run.train.seed)
+    add_lora(model, run.model.lora, run.train.seed)
     return model, processor
 
 
@@ -156,15 +145,9 @@ def _from_pretrained(run: RunSettings, source: str, dtype: torch.dtype) -> tuple
     return model, processor
 
 
-def original_weights(
-    model: VLOOMForCausalLM, pretrained: str | None, names: Collection[str]
-) -> Iterator[tuple[str, Tensor]]:
-    """Read some of `first_model`'s weights again, in the dtype that their files have."""
-    config, weights = model.config, {plain_name(name): weight for name, weight in model.state_dict().items()}
-    wanted = {name: weight for name, weight in weights.items() if name in names}
-    if pretrained is not None:
-        yield from converted(model, weights_at(pretrained), wanted)
-        return
+def backbones_weights(model: VLOOMForCausalLM, wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Read some of a new composition's weights again, in the dtype that their files have."""
+    config = model.config
 
     def inside(part: str) -> dict[str, Tensor]:
         return {name.removeprefix(part): weight for name, weight in wanted.items() if name.startswith(part)}

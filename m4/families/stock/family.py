@@ -1,7 +1,7 @@
 """The family of transformers' own vision-language models. What each can do is found by running it."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from m4.checkpoints.adapters import plain_name
 from m4.checkpoints.checkpoint import Checkpoint
 from m4.compat.transformers import activation_checkpointing_on, attention_of, set_attention
 from m4.config.settings import RunSettings
@@ -21,6 +20,7 @@ from m4.data.batching.tally import Tally
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.source import SourceSettings
 from m4.devices import send
+from m4.families import Family
 from m4.families.flops import Flops, StockFlops
 from m4.families.lora import add_lora
 from m4.families.stock.encoding import StockCollator, StockEncoder
@@ -30,14 +30,13 @@ from m4.families.stock.packing import packed
 from m4.families.stock.processor import StockProcessor, load_stock_processor, stop_at_ends
 from m4.families.stock.start import frozen_model, stock_weights
 from m4.models.language.attention import BY_DOCUMENT
-from m4.models.language.building import decoder_layers
 from m4.models.language.exact import in_fp32
 from m4.models.language.loss import CrossEntropy, Head, Reduction, Scores, score, spread
 from m4.models.language.traits import LEAK, MISFITS, logit_transform_of, probing, refusing
 from m4.models.loading import shards
 from m4.models.loading.sources import Source
 from m4.models.loading.weights import converted
-from m4.models.parts import language_model_of, parts_of, trains
+from m4.models.parts import language_model_of, trains
 from m4.parallel import ranks
 from m4.processing.spans import Span
 
@@ -47,17 +46,16 @@ logger = logging.getLogger(__name__)
 _WORDS = "a red circle lies under two small blue squares"
 
 
-class Stock:
-    has_own_code = False
+class Stock(Family):
+    encoder: StockEncoder
 
     def __init__(self, run: RunSettings, source: Source, dtype: torch.dtype, checkpoint: Checkpoint | None) -> None:
-        self.run, self.model, self._source = run, frozen_model(run, source, dtype, checkpoint), source
+        model = frozen_model(run, source, dtype, checkpoint)
         processor = StockProcessor.for_run(source, run.model, run.model.processor_params, resumes=bool(checkpoint))
-        self.encoder = StockEncoder(processor, run.data)
-        stop_at_ends(self.model, processor.own)
-        if run.model.lora:
-            add_lora(self.model, run.model.lora, run.train.seed)
-        self._language, self._parts = language_model_of(self.model), parts_of(self.model)
+        stop_at_ends(model, processor.own)
+        add_lora(model, run.model.lora, run.train.seed)
+        super().__init__(run, model, StockEncoder(processor, run.data))
+        self._source, self._language = source, language_model_of(model)
         self._is_sharded = shards.is_spread(self.model)
         self._packs = self._loops_over_images = False
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else self.model.device
@@ -107,20 +105,8 @@ class Stock:
         with packed(self._language, rows) if rows.are_packed else nullcontext():
             return score(self.model, self._head, inputs | {"use_cache": False}, rows.predicting, reduction)
 
-    def part_of(self, name: str) -> str:
-        return self._parts[name]
-
-    def changing_state(self) -> Collection[str]:
-        return ()
-
-    def blocks(self) -> list[nn.Module]:
-        return list(decoder_layers(self._language))
-
     def flops(self, tally: Tally) -> Flops:
         return self._flops.count(tally.lengths, tally.total("learned_tokens"))
-
-    def after_step(self) -> None:
-        """It keeps nothing of a step."""
 
     def describe(self, folder: Path, prompt_form: str) -> None:
         config = self.model.config
@@ -134,13 +120,8 @@ class Stock:
         load_stock_processor(Source(str(folder)))
         Source(str(folder)).config()
 
-    def describe_code(self, folder: Path) -> None:
-        """It has none of a user's."""
-
-    def original_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        weights = {plain_name(name): weight for name, weight in self.model.state_dict().items()}
-        wanted = {name: weight for name, weight in weights.items() if name in names}
-        return converted(self.model, stock_weights(str(self.run.model.pretrained)), wanted)
+    def read_again(self, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        return converted(self.model, stock_weights(str(self.run.model.pretrained)), weights)
 
     def _as_the_other_ranks(self, segments: list[Segment]) -> list[Segment]:
         """Under ZeRO-3 all ranks must make the same calls, so one with fewer images or no clip adds some."""

@@ -36,30 +36,22 @@ def load_stock(
     source: Source,
     dtype: torch.dtype | None,
     weights: WeightFiles | None = None,
-    *,
-    dropout: bool = True,
+    config: PreTrainedConfig | None = None,
     attention: str | None = None,
 ) -> Any:
-    """What `from_pretrained` gives, read a tensor at a time. The `weights` are the source's own by default."""
-    config = _stock_config(source, dropout)
+    """What `from_pretrained` gives, read a tensor at a time. By default `weights` and `config` are the source's."""
+    config = config or stock_config(source)
     files, unused = weights or WeightFiles.at(source), list[str]()
     if files.is_published:
         untie_if_stored_apart(AutoModelForImageTextToText, config, files)
-    model = _skeleton(source, config, dtype, attention)
+    model = stock_skeleton(source, config, dtype, attention)
     load_weights(model, files, unused=unused)
     if files.is_published:
         warn_of_unused(model, files, unused)
     return model
 
 
-def stock_skeleton(
-    source: Source, dtype: torch.dtype | None, *, dropout: bool = True, attention: str | None = None
-) -> Any:
-    """With whatever its memory held for weights."""
-    return _skeleton(source, _stock_config(source, dropout), dtype, attention)
-
-
-def _stock_config(source: Source, dropout: bool) -> PreTrainedConfig:
+def stock_config(source: Source, *, dropout: bool = True) -> PreTrainedConfig:
     try:
         config = source.config()
     except UsageError as error:
@@ -74,7 +66,8 @@ def _stock_config(source: Source, dropout: bool) -> PreTrainedConfig:
     return config
 
 
-def _skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | None, attention: str | None) -> Any:
+def stock_skeleton(source: Source, config: PreTrainedConfig, dtype: torch.dtype | None, attention: str | None) -> Any:
+    """With whatever its memory held for weights."""
     dtype = dtype or config.dtype or torch.float32
     # A class that is imported inside zero.Init loses its decorators when that ends.
     meta_model(AutoModelForImageTextToText, config)

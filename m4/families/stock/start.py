@@ -9,7 +9,7 @@ from m4.checkpoints.finding import description_of, find_checkpoint
 from m4.config.settings import RunSettings
 from m4.errors import UsageError
 from m4.families.stock.encoding import StockEncoder
-from m4.families.stock.loading import holds_a_stock_model, load_stock, stock_skeleton
+from m4.families.stock.loading import holds_a_stock_model, load_stock, stock_config, stock_skeleton
 from m4.families.stock.processor import StockProcessor
 from m4.models.language.decoupled import decouple
 from m4.models.loading.sources import Source
@@ -43,21 +43,17 @@ def stock_encoder(run: RunSettings, source: Source) -> StockEncoder:
 
 def frozen_model(run: RunSettings, source: Source, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Any:
     """With its weights, and with the parts frozen that the run names."""
-    options = _options(run)
-    weights: WeightFiles | None
-    if checkpoint:
-        weights = checkpoint.weights(merge_adapters=False)
-    else:
-        weights = earlier.weights() if (earlier := find_checkpoint(str(run.model.pretrained))) else None
-    return _frozen(load_stock(source, dtype, weights, **options), run)
+    config = _config(run, source)
+    weights = checkpoint.weights(merge_adapters=False) if checkpoint else stock_weights(str(run.model.pretrained))
+    return _frozen(load_stock(source, dtype, weights, config, run.train.attn_implementation), run)
 
 
-def frozen_skeleton(run: RunSettings, source: Source, dtype: torch.dtype) -> Any:
+def frozen_skeleton(run: RunSettings, source: Source) -> Any:
     """The same without weights."""
-    return _frozen(stock_skeleton(source, dtype, **_options(run)), run)
+    return _frozen(stock_skeleton(source, _config(run, source), torch.float32, run.train.attn_implementation), run)
 
 
-def _options(run: RunSettings) -> dict[str, Any]:
+def _config(run: RunSettings, source: Source) -> Any:
     settings = run.model
     for name, value in settings.chosen().items():
         if not name.startswith(_SETTINGS) and value != type(settings).model_fields[name].default:
@@ -65,7 +61,7 @@ def _options(run: RunSettings) -> dict[str, Any]:
                 f"model.{name} is for composed models. Of a stock one, only freezing, LoRA, quantisation, the chat "
                 "template, processor_params and the sampling of videos can change."
             )
-    return {"dropout": settings.backbone_dropout, "attention": run.train.attn_implementation}
+    return stock_config(source, dropout=settings.backbone_dropout)
 
 
 def _frozen(model: Any, run: RunSettings) -> Any:

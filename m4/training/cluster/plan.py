@@ -7,8 +7,8 @@ import torch
 
 from m4.config.settings import RunSettings
 from m4.devices import dtype_for
+from m4.families.choice import weightless_model
 from m4.families.composed.formats import fits
-from m4.families.composed.start import weightless_model
 from m4.models.fusion.blocks import gated_blocks
 from m4.models.language.context import context_length
 from m4.models.language.loss import LOGITS_PER_CHUNK
