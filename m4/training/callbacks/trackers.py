@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, through accelerate's trackers."""
+"""TensorBoard and Weights & Biases."""
 
 import sys
 import uuid
@@ -20,13 +20,14 @@ def check_trackers(run: RunSettings) -> None:
 class Trackers(Callback):
     """For the first rank."""
 
-    def on_start(self, run: Trainer) -> None:
-        from accelerate import PartialState, tracking
+    _board: Any = None
+    _wandb: Any = None
 
-        PartialState()
-        settings, folder, self._trackers = run.settings.train, run.folder, []
+    def on_start(self, run: Trainer) -> None:
+        settings, folder = run.settings.train, run.folder
         if "tensorboard" in settings.trackers:
-            self._trackers.append(tracking.TensorBoardTracker("tensorboard", folder, purge_step=run.step + 1))
+            writer = extra("torch.utils.tensorboard", "trackers").SummaryWriter
+            self._board = writer(folder / "tensorboard", purge_step=run.step + 1)
         if "wandb" in settings.trackers:
             # Kept, so that a resumed run continues its curves.
             saved = folder / ".wandb_id"
@@ -37,20 +38,26 @@ class Trackers(Callback):
                 # Its metadata has the command line.
                 options["settings"] = {"x_disable_meta": True}
             config = {section: run.settings.resolved()[section] for section in ("model", "data", "train")}
-            self._trackers.append(tracking.WandBTracker(settings.tracker_project, config=config, **options))
-        for tracker in self._trackers:
-            tracker.start()
+            self._wandb = extra("wandb", "trackers").init(project=settings.tracker_project, config=config, **options)
 
     def on_step(self, run: Trainer, metrics: dict[str, Any]) -> None:
-        for tracker in self._trackers:
-            tracker.log(dict(_numbers(metrics, "")), step=metrics["step"])
+        numbers = dict(_numbers(metrics, ""))
+        if self._wandb:
+            self._wandb.log(numbers, step=run.step)
+        if self._board:
+            for name, value in numbers.items():
+                self._board.add_scalar(name, value, run.step)
+            self._board.flush()
 
     def on_end(self, run: Trainer, status: str) -> None:
         self.close()
 
     def close(self) -> None:
-        while self._trackers:
-            self._trackers.pop().finish()
+        if self._board:
+            self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+        self._board = self._wandb = None
 
 
 def _numbers(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:

@@ -10,8 +10,6 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from m4.compat.accelerate import state_restored
-
 
 @contextmanager
 def process_restored() -> Iterator[None]:
@@ -27,7 +25,6 @@ def process_restored() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.callback(logging.getLogger("m4").setLevel, logging.getLogger("m4").level)
         stack.enter_context(warnings.catch_warnings())
-        stack.enter_context(state_restored())
         yield
 
 
