@@ -20,11 +20,8 @@ def chat(
     except OSError as error:
         raise UsageError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from error
 
-    from m4.data.settings import EncodingSettings
-    from m4.inference.loading import load_for_inference
-    from m4.inference.stock import predictor_for
+    from m4.inference.loading import load_predictor
     from m4.pages.chat import chat_page
 
-    loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
-    predictor = predictor_for(loaded, processor, EncodingSettings(fast_jpeg=False))
+    predictor = load_predictor(model, max_tiles, trust_remote_code)
     chat_page(predictor, model).launch(server_name=host, server_port=port, share=False, ssr_mode=False)

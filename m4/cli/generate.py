@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,8 +5,6 @@ import typer
 
 from m4.cli.options import MaxTiles, Model, Trust
 from m4.errors import UsageError
-
-logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -40,12 +37,10 @@ def generate(
         raise UsageError("Give --image, --video, --prompt or several of them, or --data.")
 
     from m4.config.file import load_source
-    from m4.data.document import Picture
+    from m4.data.document import Document, Picture, Video
     from m4.data.readers import open_dataset
-    from m4.data.settings import EncodingSettings
-    from m4.evaluation.answers import Asking, write_answers
-    from m4.inference.loading import load_for_inference
-    from m4.inference.stock import predictor_for
+    from m4.evaluation.answers import Asking, print_answer, write_answers
+    from m4.inference.loading import load_predictor
 
     def asking(loaded: Any) -> Asking:
         as_chat = getattr(loaded.config, "prompt_form", None) == "chat" if chat is None else chat
@@ -54,52 +49,10 @@ def generate(
     if data and out:
         source, limits = load_source(data, settings or [])
         dataset = open_dataset(source, limits, "validation", prompts=True)
-        loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
-        predictor = predictor_for(loaded, processor, EncodingSettings(**limits.model_dump(), fast_jpeg=False))
-        write_answers(predictor, dataset, out, asking(loaded), batch_size)
+        predictor = load_predictor(model, max_tiles, trust_remote_code, limits)
+        write_answers(predictor, dataset, out, asking(predictor.model), batch_size)
         print(out)
     else:
-        images = [page.load() for path in image or [] for page in Picture(path).pages()]
-        loaded, processor = load_for_inference(model, max_tiles, trust_remote_code)
-        _continue(loaded, processor, images, video or [], asking(loaded))
-
-
-def _continue(model: Any, processor: Any, images: list[Any], videos: list[Path], asking: Any) -> None:
-    import torch
-    from transformers import TextStreamer
-
-    from m4.data.document import Document, Picture, Video
-    from m4.data.settings import EncodingSettings
-    from m4.inference.stock import predictor_for
-    from m4.models.language.tokens import IMAGE
-    from m4.models.parts import is_stock
-    from m4.processing.chat import content_of
-
-    predictor = predictor_for(model, processor, EncodingSettings(fast_jpeg=False))
-    torch.manual_seed(asking.seed)
-    if is_stock(model):
-        record = Document((*map(Video, videos), *map(Picture, images)))
-        (said,) = predictor.continue_rows([predictor.encoder.whole(asking.about(record))], **asking.options)
-        print(said.text)
-        _warn_if_cut(said)
-        return
-    text = asking.prompt if IMAGE in asking.prompt else IMAGE * len(images) + asking.prompt
-    text = text if "<video>" in text else "<video>" * len(videos) + text
-    if asking.chat:
-        text = processor.apply_chat_template(
-            [{"role": "user", "content": content_of(text)}], add_generation_prompt=True
-        )
-    batch = processor(text=text, images=images, videos=videos, return_tensors="pt").to(model.device)
-    streams = asking.num_beams == 1
-    streamer = TextStreamer(predictor.encoder.tokenize, skip_prompt=True) if streams else None
-    (said,) = predictor.continue_batch(dict(batch), **asking.options, streamer=streamer)
-    if not streams:
-        print(said.text)
-    _warn_if_cut(said)
-
-
-def _warn_if_cut(said: Any) -> None:
-    if said.is_cut:
-        logger.warning(
-            "The answer was cut after %d tokens, at --max-new-tokens or at the context's end.", len(said.ids)
-        )
+        images = [Picture(page.load()) for path in image or [] for page in Picture(path).pages()]
+        predictor = load_predictor(model, max_tiles, trust_remote_code)
+        print_answer(predictor, Document((*map(Video, video or []), *images)), asking(predictor.model))

@@ -1,4 +1,4 @@
-"""A model's answers for a whole data set, written as they come, so that the work can go on after a stop."""
+"""A model's answers, written as they come: for one prompt, or for a data set, where the work goes on after a stop."""
 
 import hashlib
 import logging
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TextStreamer
 
 from m4.data.dataset import Dataset
 from m4.data.digests import document_digest
@@ -65,6 +66,20 @@ class Asking:
             if len(media) != pieces.count(tag):
                 raise UsageError(f"It has {len(media)} {tag[1:-1]}s for the {pieces.count(tag)} {tag} in the prompt.")
         return [*own, *(waiting[piece].pop(0) if piece in waiting else Text(piece, False) for piece in pieces)]
+
+
+def print_answer(predictor: Predictor, record: Document, asking: Asking) -> None:
+    torch.manual_seed(asking.seed)
+    streamer = TextStreamer(predictor.encoder.tokenize, skip_prompt=True) if asking.num_beams == 1 else None
+    (said,) = predictor.continue_rows(
+        [predictor.encoder.whole(asking.about(record))], **asking.options, streamer=streamer
+    )
+    if not streamer:
+        print(said.text)
+    if said.is_cut:
+        logger.warning(
+            "The answer was cut after %d tokens, at --max-new-tokens or at the context's end.", len(said.ids)
+        )
 
 
 def write_answers(predictor: Predictor, dataset: Dataset, out: Path, asking: Asking, batch_size: int) -> None:

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 
 from m4.checkpoints.finding import description_of, find_checkpoint
+from m4.data.settings import EncodingSettings, Limits
 from m4.errors import UsageError
 from m4.families.composed.loading import load_model
 from m4.families.stock.loading import holds_a_stock_model, load_stock
 from m4.families.stock.processor import load_stock_processor, stop_at_ends
 from m4.hub.snapshot import resolved_once
+from m4.inference.predictor import Predictor
+from m4.inference.stock import predictor_for
 from m4.models.loading import shards
 from m4.models.loading.arguments import parse_dtype
 from m4.models.loading.sources import Source, take_hub_options
@@ -35,6 +38,18 @@ def load_for_inference(
     if "device_map" not in options:
         model.to("cuda" if on_gpu else "cpu")
     return model, VLOOMProcessor.for_model(model)
+
+
+def load_predictor(
+    source: str | Path,
+    max_tiles: int | None = None,
+    trust_remote_code: bool = False,
+    limits: Limits | None = None,
+    **options: Any,
+) -> Predictor:
+    """It decodes images in full, as a model's own processor does."""
+    settings = EncodingSettings(**(limits or Limits()).model_dump(), fast_jpeg=False)
+    return predictor_for(*load_for_inference(source, max_tiles, trust_remote_code, **options), settings)
 
 
 def _stock_for_inference(

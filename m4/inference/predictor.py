@@ -72,21 +72,17 @@ class Predictor:
         left = list(range(len(rows)))
         found: dict[int, Continuation] = {}
         while left:
-            inputs = self.inputs([rows[number] for number in left], "left")
-            del inputs["labels"]
-            found |= dict(zip(left, self.continue_batch(inputs, max_new_tokens, is_enough, **options), strict=True))
+            said = self._continued([rows[number] for number in left], max_new_tokens, is_enough, options)
+            found |= dict(zip(left, said, strict=True))
             # The longest prompt sets a batch's room, so the others try again if they needed more.
             left = [n for n in left if found[n].is_cut and len(found[n].ids) < self._room(len(rows[n]), max_new_tokens)]
         return [found[number] for number in range(len(rows))]
 
-    def continue_batch(
-        self,
-        inputs: dict[str, Any],
-        max_new_tokens: int,
-        is_enough: Callable[[str], bool] | None = None,
-        **options: Any,
+    def _continued(
+        self, rows: list[Tokens], max_new_tokens: int, is_enough: Callable[[str], bool] | None, options: dict[str, Any]
     ) -> list[Continuation]:
-        """From the model's inputs, padded on the left."""
+        inputs = self.inputs(rows, "left")
+        del inputs["labels"]
         start, decode = inputs["input_ids"].shape[1], self.encoder.tokenize.decode
         room = self._room(start, max_new_tokens)
 
@@ -95,7 +91,7 @@ class Predictor:
             texts = (decode(own) for own in ids[:, start:].tolist())
             return torch.tensor(list(map(is_enough, texts)), device=ids.device)
 
-        options |= {"stopping_criteria": [are_enough]} if is_enough else {}
+        options = options | ({"stopping_criteria": [are_enough]} if is_enough else {})
         ends = self.model.generation_config.eos_token_id
         found = []
         for ids in self._generated(inputs | {"do_sample": False, "max_new_tokens": room} | options)[:, start:].tolist():

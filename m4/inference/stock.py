@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,17 +18,11 @@ from m4.models.loading import shards
 from m4.models.parts import is_stock
 
 
-def predictor_for(
-    model: Any, processor: Any, settings: EncodingSettings, device: torch.device | None = None
-) -> Predictor:
+def predictor_for(model: Any, processor: Any, settings: EncodingSettings) -> Predictor:
     """For a model of either family."""
     if is_stock(model):
-        return predictor_with(model, StockEncoder(StockProcessor.of_model(processor, model.config), settings), device)
-    return predictor_with(model, DocumentEncoder(processor, settings), device)
-
-
-def predictor_with(model: Any, encoder: DocumentEncoder, device: torch.device | None) -> Predictor:
-    return (StockPredictor if isinstance(encoder, StockEncoder) else Predictor)(model, encoder, device)
+        return StockPredictor(model, StockEncoder(StockProcessor.of_model(processor, model.config), settings))
+    return Predictor(model, DocumentEncoder(processor, settings))
 
 
 class StockPredictor(Predictor):

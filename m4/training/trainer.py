@@ -12,7 +12,8 @@ import torch
 from m4.data.batching.loader import Loader
 from m4.errors import UsageError, first_line
 from m4.inference.predictor import Predictor
-from m4.inference.stock import predictor_with
+from m4.inference.stock import StockPredictor
+from m4.models.parts import is_stock
 from m4.parallel import ranks
 from m4.training.callback import Callback, Collective, by_name, check_state
 from m4.training.folder.saver import Saver
@@ -46,7 +47,7 @@ class Trainer(Stepper):
 
     @property
     def predictor(self) -> Predictor:
-        return predictor_with(self.model, self.family.encoder, self.device)
+        return (StockPredictor if is_stock(self.model) else Predictor)(self.model, self.family.encoder, self.device)
 
     @property
     def is_main(self) -> bool:
