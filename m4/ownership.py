@@ -6,7 +6,6 @@ A folder is known by its receipt or its manifest. A single file among the user's
 import hashlib
 import json
 import logging
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,12 +20,8 @@ logger = logging.getLogger(__name__)
 
 RECEIPT = ".written.json"
 MANIFEST = "manifest.json"
-# The other name that a pull's receipt may have.
-_PULLED = ".pulled.json"
 # A larger file is known by its size and its time alone.
 _HASHED_BYTES = 2**26
-_PAGE_START = re.compile(rb'<!doctype html>\n(.+\n){3}<meta http-equiv="Content-Security-Policy" content="default-src')
-_PAGE_SEAL = re.compile(rb"\n<!-- m4 (\w{64}) -->\n")
 _PREDICTED = {"origin", "answers", "prediction", "log_likelihood", "loss", "tokens", "shots", "option", "cut"}
 
 
@@ -46,8 +41,8 @@ def is_whole(folder: Path) -> bool:
 
 
 def is_untouched_pull(folder: Path) -> bool:
-    receipts = (folder / name for name in (RECEIPT, _PULLED) if (folder / name).is_file())
-    return not foreign_in(folder) and any("commit" in json.loads(receipt.read_bytes()) for receipt in receipts)
+    receipt = folder / RECEIPT
+    return not foreign_in(folder) and receipt.is_file() and "commit" in json.loads(receipt.read_bytes())
 
 
 def foreign_in(folder: Path) -> list[str]:
@@ -60,7 +55,7 @@ def foreign_in(folder: Path) -> list[str]:
             return any(other.startswith(f"{name}/") for other in recorded) and all(map(is_ours, path.iterdir()))
         return name in recorded and _is_unchanged(path, recorded[name])
 
-    record = next((name for name in (RECEIPT, _PULLED, MANIFEST) if recorded and (folder / name).exists()), None)
+    record = next((name for name in (RECEIPT, MANIFEST) if recorded and (folder / name).exists()), None)
     return sorted(path.name for path in folder.iterdir() if path.name != record and not is_ours(path))
 
 
@@ -134,10 +129,8 @@ def sealed(page: str) -> str:
 
 
 def is_page(content: bytes) -> bool:
-    """One without a seal is known by its start."""
-    if seal := _PAGE_SEAL.search(content):
-        return seal.end() == len(content) and hashlib.sha256(content[: seal.start()]).hexdigest() == seal[1].decode()
-    return bool(_PAGE_START.match(content))
+    page = content.rpartition(b"\n<!-- m4 ")[0].decode(errors="replace")
+    return content == sealed(page).encode()
 
 
 def is_predictions(content: bytes) -> bool:
@@ -167,7 +160,7 @@ def _is_unchanged(path: Path, marks: list[Any] | str) -> bool:
 
 
 def _recorded(folder: Path) -> dict[str, Any] | None:
-    for name, key in ((RECEIPT, "files"), (_PULLED, "files"), (MANIFEST, "sha256")):
+    for name, key in ((RECEIPT, "files"), (MANIFEST, "sha256")):
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             record = json.loads((folder / name).read_bytes())
             if name != MANIFEST or "format_version" in record:
