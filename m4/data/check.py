@@ -14,7 +14,7 @@ import numpy as np
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.batching.packing import Row
 from m4.data.batching.slot import describe_skips
-from m4.data.dataset import Dataset, Shard, Skip
+from m4.data.dataset import Dataset, Shard, Skip, skipped_if_bad
 from m4.data.document import BadRecord, Document, Video
 from m4.data.sampling.order import shuffled
 from m4.data.settings import Limits
@@ -113,13 +113,11 @@ def _in_threads(work: Callable[[Any], Any], records: Iterator[tuple[str, Any]]) 
 
 def find_usable_record(name: str, dataset: Dataset, use: Callable[[Document], object]) -> None:
     """Refuse a source in which `use` fails on every record of a sample. It is judged more closely as it is read."""
-    skips = []
+    skips: list[Skip] = []
     for shard, index in _sample(dataset):
-        try:
+        with skipped_if_bad(shard.origin(index), skips):
             use(shard.read(index))
             return
-        except UsageError as error:
-            skips.append(Skip(shard.origin(index), first_line(error)))
     raise UsageError(f"{name} has no usable document among the {len(skips)} that were tried.{describe_skips(skips)}")
 
 

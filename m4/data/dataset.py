@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from threading import Thread
 from weakref import WeakValueDictionary
 
 from m4.data.document import BadRecord, Document
 from m4.data.storage.places import Place
-from m4.errors import UsageError
+from m4.errors import Outage, UsageError, first_line
 from m4.urls import without_secrets
 
 FETCHES_AT_ONCE = 4
@@ -45,6 +45,17 @@ class Skip:
 
     def as_json(self) -> dict[str, str]:
         return {"origin": self.origin, "reason": self.reason}
+
+
+@contextmanager
+def skipped_if_bad(origin: str, skips: list[Skip]) -> Iterator[None]:
+    """A bad record ends the block and is added to `skips`. An outage is no fault of the record's."""
+    try:
+        yield
+    except Outage:
+        raise
+    except UsageError as error:
+        skips.append(Skip(origin, first_line(error)))
 
 
 class Dataset:

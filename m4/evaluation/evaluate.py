@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from m4.data.batching.slot import describe_skips
-from m4.data.dataset import Dataset, Skip
+from m4.data.dataset import Dataset, Skip, skipped_if_bad
 from m4.data.sampling.picking import spread_records
 from m4.data.settings import EncodingSettings, Limits
-from m4.errors import Outage, UsageError, first_line
+from m4.errors import UsageError
 from m4.evaluation.answering import Answering
 from m4.evaluation.blind import swap_images
 from m4.evaluation.reading import Merging, Selection, read_samples
@@ -107,18 +107,15 @@ class Evaluation:
         encoder = predictor.encoder
 
         def problem(sample: Sample) -> Skip | None:
-            try:
+            skips: list[Skip] = []
+            with skipped_if_bad(sample.origin, skips):
                 for image in sample.document.images:
                     image.stills(self.limits.max_pixels, self.limits.max_video_seconds)
                 if self.task == "perplexity":
                     encoder.chunks(with_examples([], sample, sample.answers[0]) if self.shots else sample.document)
                 elif (length := len(encoder.whole(sample.document))) > encoder.settings.longest_row:
                     raise UsageError(f"It has {length} tokens, more than the model's {predictor.context} positions.")
-            except Outage:
-                raise
-            except UsageError as error:
-                return Skip(sample.origin, first_line(error))
-            return None
+            return next(iter(skips), None)
 
         def read() -> Selection:
             if not are_examples:

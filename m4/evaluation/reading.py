@@ -8,13 +8,13 @@ from typing import Literal
 
 import numpy as np
 
-from m4.data.dataset import Dataset, Skip
+from m4.data.dataset import Dataset, Skip, skipped_if_bad
 from m4.data.digests import image_digest
 from m4.data.document import Document, Picture, Text
 from m4.data.sampling.order import Address
 from m4.data.sampling.picking import all_records
 from m4.data.settings import Limits
-from m4.errors import Outage, UsageError, first_line
+from m4.errors import UsageError
 from m4.evaluation.samples import Sample
 from m4.processing.images import Page
 
@@ -52,19 +52,14 @@ def read_samples(
     """A seeded choice of `limit` samples. All `records` are read for it, since any may hold a class or a caption."""
     entries: dict[Hashable, _Entry] = {}
     classes: set[str] = set()
-    skips = []
+    skips: list[Skip] = []
     for address in all_records(dataset) if records is None else records:
-        try:
+        with skipped_if_bad(dataset.shard(address.shard).origin(address.record), skips):
             documents = _documents(dataset, address, limits, merging)
             keys = [_merging_key(document, merging) for document in documents]
-        except Outage:
-            raise
-        except UsageError as error:
-            skips.append(Skip(dataset.shard(address.shard).origin(address.record), first_line(error)))
-            continue
-        for number, (document, key) in enumerate(zip(documents, keys, strict=True)):
-            entries.setdefault(key or (address, number), _Entry(address, number, ())).answers += document.answers
-            classes.update(() if document.choices else Sample("", document).answers)
+            for number, (document, key) in enumerate(zip(documents, keys, strict=True)):
+                entries.setdefault(key or (address, number), _Entry(address, number, ())).answers += document.answers
+                classes.update(() if document.choices else Sample("", document).answers)
 
     listed, samples, last = list(entries.values()), [], None
     for index in np.sort(np.random.default_rng(seed).permutation(len(listed))[:limit]):

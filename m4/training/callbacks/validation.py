@@ -11,12 +11,12 @@ import numpy as np
 from m4.data.batching.packing import Chunk, Packer, Row
 from m4.data.batching.slot import describe_skips
 from m4.data.batching.tally import Tally
-from m4.data.dataset import Dataset, Skip
+from m4.data.dataset import Dataset, Skip, skipped_if_bad
 from m4.data.document import Document
 from m4.data.sampling.order import Address
 from m4.data.sampling.picking import records_of_few_shards, spread_records
 from m4.data.source import source_names
-from m4.errors import Outage, UsageError, first_line
+from m4.errors import UsageError
 from m4.evaluation.blind import swap_images
 from m4.evaluation.samples import Sample, with_examples
 from m4.parallel import ranks
@@ -118,20 +118,16 @@ class Validator(Collective):
             logger.warning("val_loss leaves out %d records:%s", len(skips), describe_skips(skips))
 
     def _read(self) -> tuple[list[tuple[int, Address, Sample]], list[Skip]]:
-        found, skips = [], []
+        found, skips = [], list[Skip]()
         # A run keeps the documents that it began with, or its losses could not be compared.
         choose = spread_records if self.run.feed.rules.spreads_validation else records_of_few_shards
         for source, dataset in enumerate(self.datasets):
             for address in choose(dataset, self.data.validation_documents):
                 shard = dataset.shard(address.shard)
-                try:
+                with skipped_if_bad(origin := shard.origin(address.record), skips):
                     document = shard.read(address.record)
                     document.check(self.data.max_pictures, self.data.max_characters)
-                    found.append((source, address, Sample(shard.origin(address.record), document)))
-                except Outage:
-                    raise
-                except UsageError as error:
-                    skips.append(Skip(shard.origin(address.record), first_line(error)))
+                    found.append((source, address, Sample(origin, document)))
         return found, skips
 
     def _rows(self, documents: Sequence[Document | None]) -> Iterator[Row]:
