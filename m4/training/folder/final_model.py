@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 
 from m4 import files, ownership
@@ -16,7 +17,7 @@ from m4.code import own_name_of
 from m4.config.file import read_run
 from m4.families.stock.layout import LAYOUT_FILE, as_they_came
 from m4.hub.models import TRAINING_FILE, public_name
-from m4.models.loading.weights import INDEX_FILE, SINGLE_FILE
+from m4.models.loading.weights import INDEX_FILE
 from m4.parallel import ranks
 from m4.training.folder.logs import METRICS_FILE, read_lines
 
@@ -31,11 +32,16 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     names = list(weights.file_of)
     mine = names[ranks.rank() :: ranks.world_size()]
     sizes = ranks.interleaved(ranks.on_each(lambda: [weights.read(name).nbytes for name in mine]))
-    groups = _grouped(dict(zip(names, sizes, strict=True)))
-
-    @files.writing_to(out)
-    def begin() -> None:
-        files.begin_folder(out)
+    limit = FILE_BYTES
+    if ranks.world_size() > 1:
+        limit = min(limit, max(SMALLEST_FILE_BYTES, sum(sizes) // FEWEST_SHARED_FILES))
+    split = split_state_dict_into_shards_factory(
+        dict(zip(names, sizes, strict=True)),
+        get_storage_size=int,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=limit,
+    )
+    groups = split.filename_to_tensors
 
     @files.writing_to(out)
     def write_share() -> None:
@@ -47,16 +53,15 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     def publish() -> None:
         for file in _description(checkpoint):
             shutil.copyfile(file, partial / file.name)
-        if len(groups) > 1:
-            file_of = {name: filename for filename, group in groups.items() for name in group}
-            index = {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of}
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             (partial / INDEX_FILE).write_text(json.dumps(index))
         write_summary(checkpoint, partial)
         ownership.write_receipt(partial)
         ownership.publish(out)
 
     try:
-        ranks.on_main(begin)
+        ranks.on_main(files.writing_to(out)(lambda: files.begin_folder(out)))
         ranks.together(write_share)
         ranks.on_main(publish)
     finally:
@@ -70,23 +75,6 @@ def exported_step(folder: Path) -> int | None:
         return int(json.loads((folder / TRAINING_FILE).read_bytes())["metrics"]["steps"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
-
-
-def _grouped(sizes: dict[str, int]) -> dict[str, list[str]]:
-    """The tensors of each file."""
-    limit = FILE_BYTES
-    if ranks.world_size() > 1:
-        limit = min(limit, max(SMALLEST_FILE_BYTES, sum(sizes.values()) // FEWEST_SHARED_FILES))
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, nbytes in sizes.items():
-        if size and size + nbytes > limit:
-            groups, size = [*groups, []], 0
-        groups[-1].append(name)
-        size += nbytes
-    if len(groups) == 1:
-        return {SINGLE_FILE: groups[0]}
-    return {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
 
 
 def _description(checkpoint: Checkpoint) -> list[Path]:
