@@ -125,10 +125,10 @@ def test_attention_to_the_latest_image_equals_a_masked_dense_one(rows):
     mask = index.flatten()[:, None] == torch.arange(count + 1).repeat_interleave(3)
     keys_in_a_row, values_in_a_row = (states.transpose(0, 1).flatten(1, 2) for states in (keys, values))
     dense = F.scaled_dot_product_attention(queries.flatten(0, 1).transpose(0, 1), keys_in_a_row, values_in_a_row, mask)
-    sight = CrossAttentionFusion(VLOOMConfig()).places(index).sight((3,) * (count + 1))
-    keys, values = (states.transpose(1, 2).flatten(0, 1)[sight.vectors] for states in (keys, values))
-    attended = attend(queries.flatten(0, 1), keys, values, sight.reach)
-    assert_close(attended * sight.sees.view(-1, 1, 1), dense.transpose(0, 1))
+    seen = CrossAttentionFusion(VLOOMConfig()).places(index).image_mask((3,) * (count + 1))
+    keys, values = (states.transpose(1, 2).flatten(0, 1)[seen.vectors] for states in (keys, values))
+    attended = attend(queries.flatten(0, 1), keys, values, seen.varlen_mask)
+    assert_close(attended * seen.sees.view(-1, 1, 1), dense.transpose(0, 1))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"num_beams": 3, "num_return_sequences": 2}])

@@ -157,7 +157,7 @@ def test_one_ranks_failure_saves_and_gives_one_message(config, tmp_path, ranks, 
 
 
 def test_running_out_of_memory_in_a_step_saves_the_step_before(config, tmp_path, monkeypatch):
-    expected, loss, calls = train(config, tmp_path / "unbroken"), Composed.loss, iter(range(26))
+    expected, loss, calls = train(config, tmp_path / "unbroken"), Composed.score, iter(range(26))
 
     def failing(*arguments, **options):
         if next(calls, None) is None:
@@ -165,7 +165,7 @@ def test_running_out_of_memory_in_a_step_saves_the_step_before(config, tmp_path,
         return loss(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(Composed, "loss", failing)
+        patch.setattr(Composed, "score", failing)
         m4.train(config)
     assert steps_saved(tmp_path / "run") == [4, 6]
     assert column(train(config, tmp_path / "run")) == column(expected)
