@@ -50,10 +50,14 @@ class Predictor:
         samples = [{"tokens": row.ids, "labels": np.where(row.learned, row.ids, IGNORE_INDEX)} for row in rows]
         padded = padded_collate(samples, -1, IGNORE_INDEX, padding_side=side)
         real = padded["tokens"] >= 0
-        ids = padded["tokens"].masked_fill(~real, self.encoder.pad_id)
+        ids = torch.where(real, padded["tokens"], torch.tensor([[self._padding_of(row)] for row in rows]))
         inputs = {"input_ids": ids, "attention_mask": real.long(), "labels": padded["labels"]}
         inputs |= self._images(rows, ids)
         return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+    def _padding_of(self, row: Tokens) -> int:
+        """A token of its own. A repetition penalty would also count any other, but only in a batch."""
+        return int(next(iter(row.ids[~np.isin(row.ids, self.encoder.media_ids)]), self.encoder.pad_id))
 
     def _images(self, rows: list[Tokens], ids: Tensor) -> dict[str, Any]:
         images = [image for row in rows for image in row.images]

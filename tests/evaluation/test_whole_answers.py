@@ -151,6 +151,16 @@ def test_no_answer_outgrows_the_context_and_the_batch_makes_no_difference(backbo
     assert together == [predictor.continue_rows([row], 20)[0] for row in rows]
 
 
+def test_padding_is_not_counted_by_a_repetition_penalty(backbones):
+    model, processor = backbones.compose()
+    model.generation_config.repetition_penalty = 100.0
+    predictor = predictor_for(model, processor, EncodingSettings())
+    rows = [predictor.encoder.whole(Document((Text(text, False),))) for text in ("A red", "A photo of a blue cross")]
+    (alone,) = predictor.continue_rows(rows[:1], 3)
+    predictor.encoder.pad_id = alone.ids[0]
+    assert predictor.continue_rows(rows, 3)[0] == alone
+
+
 def test_lmms_eval_gets_whole_answers_and_shows_videos_as_videos(taught, tmp_path, monkeypatch):
     # The library is no dependency, and the adapter needs only a base class of it.
     monkeypatch.setitem(sys.modules, "lmms_eval.api.model", SimpleNamespace(lmms=object))

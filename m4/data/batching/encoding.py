@@ -23,6 +23,7 @@ class DocumentEncoder:
         self.markup = processor.markup
         self.tokenize = SpanTokenizer(processor.tokenizer, processor.content_tokens)
         self.pad_id: int = processor.tokenizer.pad_token_id
+        self.media_ids: list[int] = [processor.image_token_id]
         # False for a model that has to run each of an image's samples whole.
         self.shares_images = True
 

@@ -32,6 +32,7 @@ class StockEncoder(DocumentEncoder):
     def __init__(self, processor: StockProcessor, settings: EncodingSettings) -> None:
         super().__init__(processor, settings)
         self.shares_images = False
+        self.media_ids = processor.tokenizer.convert_tokens_to_ids(list(processor.tokens.values()))
         self.tokenize.added_start = processor.added_start if processor.text_version > 1 else ""
         self._around = processor.around("image")
         self._acceptable, self._written_for = lru_cache(1024)(processor.acceptable), lru_cache(1024)(processor.written)
@@ -54,8 +55,7 @@ class StockEncoder(DocumentEncoder):
         shown = [replace(self._blank(each), read=partial(self._images, each)) for each in tokens.images]
         processed = self.processor.processed(shown)
         expected, _ = self.tokenize([Span(text, markup=True) for text in processed.written])
-        marks = [self.processor.tokenizer.convert_tokens_to_ids(token) for token in self.processor.tokens.values()]
-        if np.isin(expected, marks).sum() != np.isin(tokens.ids, marks).sum():
+        if np.isin(expected, self.media_ids).sum() != np.isin(tokens.ids, self.media_ids).sum():
             raise BadRecord("It is longer than seq_len, and its images take other tokens once it is cut.")
         return processed
 
