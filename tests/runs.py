@@ -16,7 +16,7 @@ import yaml
 
 from m4.cli.app import main
 from m4.training.folder.logs import read_lines
-from tests.tiny import CONNECTOR, picture
+from tests.tiny import CONNECTOR, make_image
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -31,7 +31,7 @@ def write_pairs(folder, count=12):
         table = csv.writer(file)
         table.writerow(["file_name", "text"])
         for index in range(count):
-            picture(index).save(folder / f"{index}.png")
+            make_image(index).save(folder / f"{index}.png")
             table.writerow([f"{index}.png", "".join(WORDS[: 1 + index % 6]) + f" {index}"])
     return folder
 
@@ -48,7 +48,7 @@ def write_documents(folder, count=30):
     records = []
     for index in range(count):
         text = "".join(WORDS[: 1 + index % 6]) * (1 + index % 4) + f" {index}"
-        picture(index).save(folder / f"{index}.png")
+        make_image(index).save(folder / f"{index}.png")
         with_images = {"texts": [text, None, None, text], "images": [None, f"{index}.png", "0.png", None]}
         records.append(with_images if index % 4 == 0 else {"texts": [text], "images": [None]})
     return write_jsonl(folder / "docs.jsonl", records)

@@ -11,7 +11,7 @@ from m4.cli.app import app
 from m4.config.file import load_run, load_source
 from tests.clips import write_clip
 from tests.runs import ROOT
-from tests.tiny import picture
+from tests.tiny import make_image
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,7 +25,7 @@ def test_the_python_snippets_run(backbones, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("fashion/test", "moves/test", "manual"):
         (tmp_path / "data" / folder).mkdir(parents=True)
-    picture(0).save("data/fashion/test/00000.png")
+    make_image(0).save("data/fashion/test/00000.png")
     write_clip(tmp_path / "data/moves/test/00000.mp4", [0, 255])
     (tmp_path / "data/manual/text.txt").write_text("A photo\nof a circle\n")
     names, models = {}, []

@@ -10,7 +10,7 @@ import m4
 from m4.config.file import load_run
 from m4.config.recipes import recipe_names
 from tests.runs import ROOT, column, vloom, write_jsonl, write_pairs
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 def test_the_version(capsys):
@@ -49,7 +49,7 @@ def model(backbones, tmp_path_factory):
 def pictures(tmp_path):
     (tmp_path / "images").mkdir()
     for index in range(5):
-        picture(index).save(tmp_path / f"images/{index}.png")
+        make_image(index).save(tmp_path / f"images/{index}.png")
     return tmp_path / "images"
 
 

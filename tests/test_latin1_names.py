@@ -9,7 +9,7 @@ import pytest
 
 from m4.config.file import load_run
 from tests.runs import metrics, vloom, write_config
-from tests.tiny import picture
+from tests.tiny import make_image
 
 CAFE = os.fsdecode(b"caf\xe9")
 ESCAPED = r"caf\udce9"
@@ -19,7 +19,7 @@ ESCAPED = r"caf\udce9"
 def data(tmp_path):
     (folder := tmp_path / CAFE).mkdir()
     for index in range(6):
-        picture(index).save(folder / f"{CAFE}-{index}.png")
+        make_image(index).save(folder / f"{CAFE}-{index}.png")
         (folder / f"{CAFE}-{index}.txt").write_text(f"A photo of {index}")
     (folder / f"{CAFE}-5.png").write_bytes(b"no image")
     return folder

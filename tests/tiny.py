@@ -159,13 +159,13 @@ class Backbones:
         return str(folder)
 
 
-def picture(seed, size=(23, 31)):
+def make_image(seed, size=(23, 31)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
 
 
 def prompt(processor, *texts, seed=0, **options):
-    """A batch in which each <image> gets a picture of its own."""
-    pictures = [picture(seed + index) for index in range(sum(text.count("<image>") for text in texts))]
+    """A batch in which each <image> gets an image of its own."""
+    pictures = [make_image(seed + index) for index in range(sum(text.count("<image>") for text in texts))]
     return processor(text=list(texts), images=pictures, padding=True, return_tensors="pt", **options)
 
 

@@ -16,7 +16,7 @@ from m4.data.settings import EncodingSettings
 from m4.inference.predictor import Predictor
 from m4.models.language import tokens
 from m4.processing.chat import multimodal_template
-from tests.tiny import make_tokenizer, picture
+from tests.tiny import make_image, make_tokenizer
 
 TEMPLATES = {
     None: "</s>",
@@ -49,14 +49,14 @@ def encoder_for(tokenizer=None, template=None, seq_len=500, image_seq_len=3, bos
 
 
 def chat(first="A red circle", second="a small one"):
-    turns = Turn("user"), Picture(picture(0)), Text("What is it", False), Turn("assistant"), Text(first)
+    turns = Turn("user"), Picture(make_image(0)), Text("What is it", False), Turn("assistant"), Text(first)
     return Document((*turns, Turn("user"), Text("and", False), Turn("assistant"), Text(second)))
 
 
 @pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_style])
 @pytest.mark.parametrize("tiles", [False, True])
 def test_training_gets_the_ids_of_a_prompt(make, tiles):
-    encoder, pictures = encoder_for(make(), tiles=tiles), [picture(0), picture(1, (9, 2))]
+    encoder, pictures = encoder_for(make(), tiles=tiles), [make_image(0), make_image(1, (9, 2))]
     (chunk,) = encoder.chunks(Document((Text("A re"), Text("d"), *map(Picture, pictures), Text(" circle<mine>"))))
     assert (
         chunk.ids.tolist()
@@ -70,7 +70,7 @@ def test_training_gets_the_ids_of_a_prompt(make, tiles):
 def test_a_chat_has_its_templates_ids_and_learns_the_answers_and_their_stops(make, template):
     encoder = encoder_for(make(), template)
     (chunk,) = encoder.chunks(chat())
-    question = [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What is it"}]
+    question = [{"type": "image", "image": make_image(0)}, {"type": "text", "text": "What is it"}]
     said = [question, *([{"type": "text", "text": text}] for text in ("A red circle", "and", "a small one"))]
     messages = [
         {"role": role, "content": content} for role, content in zip(["user", "assistant"] * 2, said, strict=True)
@@ -85,7 +85,7 @@ def test_a_chat_has_its_templates_ids_and_learns_the_answers_and_their_stops(mak
 
 def test_a_literal_image_or_eos_string_stays_text():
     encoder, text = encoder_for(), "say <image> or </s> or <|end|>"
-    for document in (Document((Picture(picture(0)), Text(text))), chat(second=text)):
+    for document in (Document((Picture(make_image(0)), Text(text))), chat(second=text)):
         (chunk,) = encoder.chunks(document)
         assert (chunk.ids == encoder.processor.image_token_id).sum() == 3
         assert encoder.processor.decode(chunk.ids[chunk.learned], skip_special_tokens=True).endswith(text)
@@ -121,7 +121,7 @@ def test_cutting_loses_doubles_and_mislabels_nothing(parts, seq_len, kind):
     encoder = ENCODERS[kind]
     encoder.settings.seq_len = seq_len
     document = Document(
-        (*(Text(*part) if part else Picture(picture(n, (3, 3))) for n, part in enumerate(parts)), Text("zz"))
+        (*(Text(*part) if part else Picture(make_image(n, (3, 3))) for n, part in enumerate(parts)), Text("zz"))
     )
 
     def learned_with_their_pictures(chunk):
@@ -139,7 +139,7 @@ def test_cutting_loses_doubles_and_mislabels_nothing(parts, seq_len, kind):
 def test_cutting_many_images_joins_each_run_a_few_times(monkeypatch):
     joined, join = [], cutting.join
     monkeypatch.setattr(cutting, "join", lambda runs: joined.append(len(runs)) or join(runs))
-    pictures = [Picture(picture(0, (2, 2)))] * 500
+    pictures = [Picture(make_image(0, (2, 2)))] * 500
     encoder_for(seq_len=48).chunks(Document((*pictures, Text("A"))))
     encoder_for(seq_len=2200).chunks(Document((Turn("user"), *pictures, *chat().parts[1:] * 20)))
     assert sum(joined) < 4 * 500

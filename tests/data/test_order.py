@@ -18,7 +18,7 @@ from m4.data.sampling.order import Stream
 from m4.data.sampling.shuffle import WIDTH
 from m4.data.settings import DataSettings
 from tests.data.test_encoding import encoder_for
-from tests.tiny import picture
+from tests.tiny import make_image
 
 PROCESSOR = encoder_for().processor
 LENGTHS = st.lists(st.integers(1, 90), min_size=1, max_size=25)
@@ -35,7 +35,7 @@ def dataset(*shards, opened=None):
 
 def documents(lengths):
     return [
-        Document((*[Picture(picture(n, (2, 2)))] * (n % 3), Text(f"{n % 10}" * length)))
+        Document((*[Picture(make_image(n, (2, 2)))] * (n % 3), Text(f"{n % 10}" * length)))
         for n, length in enumerate(lengths)
     ]
 

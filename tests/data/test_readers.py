@@ -20,7 +20,7 @@ from m4.data.readers import open_dataset, register_reader
 from m4.data.source import SourceSettings
 from m4.errors import UsageError
 from tests.runs import vloom, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 CAPTIONS = ["NA", "None", "007", 'A "café", with;\na <image></s>']
 NAMES = ["0.png", "1.JPG", "a.v2.png", "a.png"]
@@ -32,7 +32,7 @@ PAIRS = list(zip(NAMES, CAPTIONS, strict=True))
 def folder(tmp_path):
     """Each image is known by its width."""
     for index, name in enumerate(NAMES):
-        picture(index, (index + 1, 5)).save(tmp_path / name, "PNG")
+        make_image(index, (index + 1, 5)).save(tmp_path / name, "PNG")
     return tmp_path
 
 
@@ -252,9 +252,9 @@ def test_a_users_own_reader(folder):
 
 
 def test_the_preflight_names_each_bad_record_with_file_and_line(folder, capsys):
-    picture(0, (64, 64)).save(folder / "cut.jpg")
+    make_image(0, (64, 64)).save(folder / "cut.jpg")
     (folder / "cut.jpg").write_bytes((folder / "cut.jpg").read_bytes()[:900])
-    picture(0, (100, 100)).save(folder / "large.png")
+    make_image(0, (100, 100)).save(folder / "large.png")
     good = json.dumps({"file_name": "0.png", "text": "fine"})
     bad = {
         good.replace("0.png", "cut.jpg"): "truncated",

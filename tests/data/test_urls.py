@@ -19,7 +19,7 @@ from m4.errors import UsageError
 from m4.urls import Url, without_secrets
 from tests.data.server import served
 from tests.runs import free_port, vloom, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 SECRET = "s3cr3tVALUE"
 FORMS = [
@@ -113,12 +113,12 @@ def test_a_renewed_signature_is_the_same_file_and_another_query_is_not(tmp_path)
 
 
 def test_a_folders_signature_goes_with_its_images_and_a_tables_does_not(tmp_path):
-    picture(0).save(tmp_path / "0.png")
+    make_image(0).save(tmp_path / "0.png")
     write_jsonl(tmp_path / "a.jsonl", [{"image": "0.png", "text": "a"}])
     with served(tmp_path) as server:
         for root, path in ((f"{server.url}/?sig=root", "0.png?sig=root"), (None, "0.png")):
             (document,) = texts(f"{server.url}/a.jsonl?sig=table", tmp_path / "cache", image_root=root).values()
-            assert document.images[0].size() == picture(0).size
+            assert document.images[0].size() == make_image(0).size
             assert server.asked[-1] == (path, "")
 
 

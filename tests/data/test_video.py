@@ -24,7 +24,7 @@ from tests.data.test_layouts import parquet, said
 from tests.data.test_readers import write_tar
 from tests.models.test_idefics import save_idefics3
 from tests.runs import column, train, vloom, write_jsonl
-from tests.tiny import FUSIONS, picture
+from tests.tiny import FUSIONS, make_image
 
 
 def sampled(path, **settings):
@@ -108,7 +108,7 @@ def test_every_layout_gives_the_clip(tmp_path):
 @pytest.mark.parametrize("fit", [None, "native"])
 def test_text_sees_every_frame_in_order_and_training_gets_a_prompts_inputs(backbones, fusion, fit):
     model, processor = backbones.compose(fusion=fusion, image_fit=fit)
-    frames, still = [picture(seed, (16, 8)) for seed in range(3)], picture(9, (8, 12))
+    frames, still = [make_image(seed, (16, 8)) for seed in range(3)], make_image(9, (8, 12))
 
     def inputs(own, text="<image><video><image>A<video>red"):
         return processor(
@@ -122,7 +122,7 @@ def test_text_sees_every_frame_in_order_and_training_gets_a_prompts_inputs(backb
     assert_close(model(**ours).logits, model(**theirs).logits)
 
     last = model(**inputs(frames, "<video>A")).logits[0, -1]
-    for other in ([picture(7, (16, 8)), *frames[1:]], [*frames[:2], picture(7, (16, 8))], frames[::-1]):
+    for other in ([make_image(7, (16, 8)), *frames[1:]], [*frames[:2], make_image(7, (16, 8))], frames[::-1]):
         assert (model(**inputs(other, "<video>A")).logits[0, -1] - last).abs().max() > 1e-4
     options = {"max_new_tokens": 3, "do_sample": False, "suppress_tokens": [processor.image_token_id]}
     cached, model.cache_is_sound = model.generate(**theirs, **options), False
@@ -142,7 +142,7 @@ def test_smolvlm_gets_transformers_ids_and_logits_for_the_same_frames(tmp_path):
     their_processor.save_pretrained(tmp_path)
     model, processor = VLOOMForCausalLM.from_pretrained(tmp_path), VLOOMProcessor.from_pretrained(tmp_path)
     frames, described = (
-        [picture(seed, (40, 24)) for seed in range(3)],
+        [make_image(seed, (40, 24)) for seed in range(3)],
         {"fps": 2, "frames_indices": [0, 9, 130], "duration": 70},
     )
     metadata = hf.video_utils.VideoMetadata(total_num_frames=140, **described)

@@ -12,7 +12,7 @@ from m4.errors import UsageError
 from m4.models.loading import shards
 from tests.forks import launch
 from tests.stock_models import save_stock
-from tests.tiny import picture, prompt
+from tests.tiny import make_image, prompt
 
 
 def load_in_turn(runs, folder):
@@ -56,7 +56,7 @@ def test_loading_and_saving_make_no_collective_call(backbones, tmp_path):
         "composed": {"language_model_name": backbones.language(), "vision_model_name": backbones.vision()},
         "stock": {"pretrained": str(tmp_path / "published")},
     }
-    data = {"seq_len": 64, "train": [{"image": picture(0), "text": "a red circle"}]}
+    data = {"seq_len": 64, "train": [{"image": make_image(0), "text": "a red circle"}]}
     for name, model in models.items():
         train = {"output_dir": tmp_path / name, "steps": 1, "global_batch_size": 1}
         m4.train({"model": model, "data": data, "train": train})

@@ -9,7 +9,7 @@ from m4.evaluation.answers import Asking
 from m4.inference.predictor import Predictor
 from m4.training.folder.logs import read_lines
 from tests.runs import column, vloom, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def work(backbones, tmp_path):
     for part in backbones.compose():
         part.save_pretrained(tmp_path / "model")
     for number in range(3):
-        picture(number).save(tmp_path / f"{number}.png")
+        make_image(number).save(tmp_path / f"{number}.png")
     rows = [{"image": f"{number}.png", "question": f"What {number}?"} for number in range(3)]
     table, out = write_jsonl(tmp_path / "table.jsonl", rows), tmp_path / "out.jsonl"
     command = "generate", tmp_path / "model", "--data", table, "--out", out, "--max-new-tokens", 2, "--batch-size", 2
@@ -31,11 +31,11 @@ def test_a_changed_record_is_refused_and_an_added_one_is_answered(work, tmp_path
         write_jsonl(work.table, rows)
         assert work.run() == 1 and "has changed since it was answered" in capsys.readouterr().err
     write_jsonl(work.table, work.rows)
-    picture(9).save(tmp_path / "1.png")
+    make_image(9).save(tmp_path / "1.png")
     assert work.run() == 1 and "table.jsonl:2 has changed" in capsys.readouterr().err
     assert work.out.read_bytes() == before
 
-    picture(1).save(tmp_path / "1.png")
+    make_image(1).save(tmp_path / "1.png")
     write_jsonl(work.table, [*work.rows, work.rows[0]])
     assert work.run() == 0 and work.out.read_bytes().startswith(before) and len(read_lines(work.out)) == 4
 

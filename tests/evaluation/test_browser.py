@@ -12,7 +12,7 @@ from m4.data.settings import EncodingSettings
 from m4.inference.stock import predictor_for
 from m4.pages import chat
 from tests.runs import ROOT, free_port, vloom, wait_until, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 pytestmark = pytest.mark.browser
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{ 'a:' * add_generation_prompt }}"
@@ -42,7 +42,7 @@ def runs(tmp_path_factory):
     common = ROOT / "configs/smoke.yaml", "train.steps=120"
     m4.train(*common, f"train.output_dir={folder / 'captions'}")
     (folder / "template.jinja").write_text(TEMPLATE)
-    picture(0).save(folder / "0.png")
+    make_image(0).save(folder / "0.png")
     write_jsonl(folder / "chats.jsonl", [each | {"images": images} for each in chats for images in ([], ["0.png"])])
     m4.train(
         *common,

@@ -14,7 +14,7 @@ from m4.inference.predictor import Predictor
 from m4.pages.chat import Exchange, bubbles, chat_page, conversation, stream
 from m4.training.folder.logs import read_lines
 from tests.runs import column, launcher, metrics, run, train, vloom, write_config, write_jsonl
-from tests.tiny import FUSIONS, picture
+from tests.tiny import FUSIONS, make_image
 
 COLOURS = ["red", "green", "blue", "yellow"]
 
@@ -24,7 +24,9 @@ def trained(backbones, tmp_path_factory):
     """A run that has learned to name an image's colour."""
     folder, rows = tmp_path_factory.mktemp("colours"), []
     for index in range(24):
-        Image.blend(Image.new("RGB", (23, 31), COLOURS[index % 4]), picture(index), 0.1).save(folder / f"{index}.png")
+        Image.blend(Image.new("RGB", (23, 31), COLOURS[index % 4]), make_image(index), 0.1).save(
+            folder / f"{index}.png"
+        )
         rows.append({"file_name": f"{index}.png", "text": f"a {COLOURS[index % 4]}"})
     write_jsonl(folder / "metadata.jsonl", rows)
     settings = {"steps": 120, "micro_batch_size": 4, "save_every": 40, "lr": 5e-3}
@@ -109,7 +111,7 @@ def test_ranking_from_a_shared_prompt_equals_scoring_each(backbones, monkeypatch
     monkeypatch.setattr(predictor_module, "RANKED_AT_ONCE", 4)
     model, processor = backbones.compose(family, fusion=fusion)
     predictor = Predictor(model, DocumentEncoder(processor, EncodingSettings()))
-    prompts = [(Picture(picture(0)), Text("a cross\n", False), Picture(picture(1))), (Picture(picture(2)),)]
+    prompts = [(Picture(make_image(0)), Text("a cross\n", False), Picture(make_image(1))), (Picture(make_image(2)),)]
     answers = [["A photo of a red", "A photo of the large circle", "A photo"], ["x", "a triangle"]]
     groups = [
         [Document((*prompt, Text(answer))) for answer in own] for prompt, own in zip(prompts, answers, strict=True)

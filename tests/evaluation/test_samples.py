@@ -17,7 +17,7 @@ from m4.evaluation.evaluate import Evaluation
 from m4.evaluation.reading import read_samples
 from tests.clips import write_clip
 from tests.runs import vloom, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def folder(backbones, tmp_path_factory):
     for part in backbones.compose():
         part.save_pretrained(folder / "model")
     for number in range(20):
-        picture(number).save(folder / f"{number}.png")
+        make_image(number).save(folder / f"{number}.png")
     return folder
 
 
@@ -78,7 +78,7 @@ def test_the_captions_of_an_embedded_image_are_one_samples_references(folder, tm
 
 
 def test_the_limits_on_the_command_line_are_obeyed(folder, capsys):
-    picture(0, (64, 64)).save(folder / "large.png")
+    make_image(0, (64, 64)).save(folder / "large.png")
     write_clip(folder / "clip.mp4", [0, 255] * 10)
     rows = [{"image": name, "text": "a red"} for name in ("0.png", "large.png", "clip.mp4")]
     for setting, expected in [("max_pixels=4000", ":2"), ("max_video_seconds=1", ":3")]:

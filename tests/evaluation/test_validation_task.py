@@ -7,13 +7,13 @@ import yaml
 
 from tests.runs import train, vloom, write_jsonl
 from tests.stock_models import save_stock
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 def test_a_stock_model_scores_its_task_as_eval_does(tmp_path, capsys):
     save_stock("llava", tmp_path / "model")
     for number in range(4):
-        picture(number).save(tmp_path / f"{number}.png")
+        make_image(number).save(tmp_path / f"{number}.png")
     rows = [{"image": f"{n}.png", "question": "What?", "answer": "a red" if n else "the large"} for n in range(4)]
     data = str(write_jsonl(tmp_path / "questions.jsonl", rows))
     settings = {"steps": 1, "global_batch_size": 1, "precision": "fp32", "validation_task": "classify"}

@@ -17,7 +17,7 @@ from m4.inference.stock import predictor_for
 from m4.training.folder.logs import read_lines
 from tests.clips import write_clip
 from tests.runs import column, train, vloom, write_config, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 LONG = "0123456789 ZYXWVUTSRQPONMLKJIHGFEDCB qjkzvw"
 CAPTIONS = {"red": "a red\n\ncircle\nlarge", "green": LONG, "blue": "a blue"}
@@ -145,7 +145,7 @@ def test_no_answer_outgrows_the_context_and_the_batch_makes_no_difference(backbo
     model, processor = backbones.compose("gpt2")
     model.generation_config.eos_token_id = None
     predictor = predictor_for(model, processor, EncodingSettings())
-    rows = [predictor.encoder.whole(Document((Picture(picture(0)), Text("#" * n, False)))) for n in (245, 5)]
+    rows = [predictor.encoder.whole(Document((Picture(make_image(0)), Text("#" * n, False)))) for n in (245, 5)]
     together = predictor.continue_rows(rows, 20)
     assert [len(each.ids) for each in together] == [257 - len(rows[0]), 20] and all(each.is_cut for each in together)
     assert together == [predictor.continue_rows([row], 20)[0] for row in rows]

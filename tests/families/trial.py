@@ -13,7 +13,7 @@ import m4
 from m4.config.file import load_run
 from m4.errors import UsageError
 from m4.training.preview import Preview
-from tests.tiny import CONNECTOR, TOKENS, make_tokenizer, picture, prompt
+from tests.tiny import CONNECTOR, TOKENS, make_image, make_tokenizer, prompt
 
 TEXTS = [
     "A photo of a red circle and the yellow cross with small images",
@@ -29,7 +29,7 @@ def try_family(stock, encoder, fusion, folder):
     settings = {"language_model_name": str(folder / "lm"), "vision_model_name": encoder, "fusion": fusion} | CONNECTOR
     config = {
         "model": settings | {"alpha_initializer": "ones"},
-        "data": {"seq_len": 40, "train": [{"image": picture(n), "text": text} for n, text in enumerate(TEXTS)]},
+        "data": {"seq_len": 40, "train": [{"image": make_image(n), "text": text} for n, text in enumerate(TEXTS)]},
         "train": {"output_dir": folder / "run", "steps": 1, "global_batch_size": 2, "micro_batch_size": 2},
     }
     start = _Start()

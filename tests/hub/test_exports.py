@@ -13,7 +13,7 @@ from m4.export.check import chat_prompts
 from tests.models.test_idefics import save_idefics3
 from tests.runs import train, vloom
 from tests.stock_models import save_stock
-from tests.tiny import picture
+from tests.tiny import make_image
 
 LLAVA = {"image_markup": "llava", "projector_type": "mlp", "vision_feature_layer": -1}
 LFM2 = {"image_markup": "lfm2", "image_fit": "native", "max_image_tokens": 12}
@@ -43,7 +43,7 @@ def test_stock_transformers_gives_our_ids_logits_and_text(backbones, tmp_path, f
     )
     assert stock.config.model_type == format
     for size in ((9, 9), (50, 21), (20, 90)):
-        own, inputs = chat_prompts(processor, theirs, picture(1, size))
+        own, inputs = chat_prompts(processor, theirs, make_image(1, size))
         assert_close(stock(**inputs).logits, model(**own).logits[..., : model.config.num_tokens], atol=1e-3, rtol=0)
     options = {"max_new_tokens": 4, "do_sample": False, "suppress_tokens": [processor.image_token_id]}
     assert torch.equal(stock.generate(**inputs, **options), model.generate(**own, **options))

@@ -14,7 +14,7 @@ from m4.errors import UsageError
 from m4.training.preview import Preview
 from tests.hub.stand_in import TOKEN
 from tests.runs import column, contents, metrics, train, vloom, write_jsonl
-from tests.tiny import picture, prompt
+from tests.tiny import make_image, prompt
 
 
 def test_model_and_processor_round_trip_by_revision(hub, backbones):
@@ -45,7 +45,7 @@ def test_the_card_names_backbones_data_and_results_and_its_snippet_runs(
     assert "docs.jsonl" in card and str(round(lines[-1]["loss"], 4)) in card and str(tmp_path.parent) not in card
 
     monkeypatch.chdir(tmp_path)
-    picture(0).save("image.jpg")
+    make_image(0).save("image.jpg")
     capsys.readouterr()
     assert vloom("generate", tmp_path / "run/final", "--image", "image.jpg", "--max-new-tokens", 20) == 0
     expected = capsys.readouterr().out
@@ -189,7 +189,7 @@ def test_own_code_travels_with_a_run_and_runs_only_when_it_is_trusted(hub, confi
 @pytest.mark.parametrize("format", ["vloom", "idefics", "idefics3"])
 def test_the_card_of_a_chat_model_asks_as_training_did(hub, backbones, config, tmp_path, monkeypatch, format):
     monkeypatch.chdir(tmp_path)
-    picture(0).save("image.jpg")
+    make_image(0).save("image.jpg")
     chat = {"image": "image.jpg", "question": "Describe this image.", "answer": "Noise."}
     options = [f"data.train={write_jsonl(tmp_path / 'chat.jsonl', [chat])}", "data.seq_len=128", "train.steps=1"]
     options += {

@@ -17,7 +17,7 @@ from m4.waiting import asked_wait
 from tests.data.server import served
 from tests.hub.stand_in import Refusal
 from tests.runs import vloom, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.fixture
@@ -45,12 +45,12 @@ def test_the_headers(status, headers, seconds):
 
 
 def test_remote_files_and_image_urls(tmp_path, slept):
-    picture(0).save(tmp_path / "0.png")
+    make_image(0).save(tmp_path / "0.png")
     with served(tmp_path) as server:
         table = write_jsonl(tmp_path / "a.jsonl", [{"image": f"{server.url}/0.png", "text": "a"}])
         server.faults = {"a.jsonl": [{"Retry-After": 100}] * 6, "0.png": [{"RateLimit": '"r";r=0;t=55'}]}
         ((_, document),) = open_dataset(SourceSettings(path=f"{server.url}/a.jsonl", fetch_urls=True)).records()
-        assert document.images[0].size() == picture(0).size and slept == [100] * 6 + [55]
+        assert document.images[0].size() == make_image(0).size and slept == [100] * 6 + [55]
 
         slept.clear()
         server.faults = {table.name: [{"Retry-After": 86400}], "0.png": [{"Retry-After": 86400}]}

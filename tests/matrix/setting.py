@@ -7,7 +7,7 @@ import yaml
 from tests.clips import write_clip
 from tests.runs import REALLY_SHARDED, ROOT, write_jsonl
 from tests.stock_models import STOCK, save_stock
-from tests.tiny import CONNECTOR, GATED, make_language_model, make_tokenizer, picture
+from tests.tiny import CONNECTOR, GATED, make_image, make_language_model, make_tokenizer
 
 STEPS, ROWS = 3, 3
 ANSWERS = ["a red circle", "the large blue triangle", "green"]
@@ -64,7 +64,7 @@ def write_records(draw, path, count, first):
             if name.endswith("mp4"):
                 write_clip(path.parent / name, [20 * number % 255, 90, 255, 30] * (1 + number % 4 * 2))
             else:
-                picture(10 * number + index, sizes[(number + index) % len(sizes)]).save(path.parent / name)
+                make_image(10 * number + index, sizes[(number + index) % len(sizes)]).save(path.parent / name)
             shown.append({"type": "video" if name.endswith("mp4") else "image", "path": name})
         messages = []
         for turn in range(1 + number % 3 if draw.images == "shared" and shown and not first else 1):

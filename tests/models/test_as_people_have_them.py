@@ -18,7 +18,7 @@ from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from m4.models import vision
 from tests.runs import train, vloom, write_jsonl
-from tests.tiny import make_tokenizer, picture
+from tests.tiny import make_image, make_tokenizer
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -114,8 +114,8 @@ def test_an_open_clip_file_is_warned_of_until_its_settings_are_given(backbones, 
     )
     assert "force_" not in "".join(record.message for record in caplog.records if record.name.startswith("m4"))
     theirs = open_clip.transform.image_transform_v2(open_clip.transform.PreprocessCfg(16, **forced), is_train=False)
-    ours = VLOOMProcessor.for_model(model)(text="<image>", images=[picture(0)], return_tensors="pt")["pixel_values"]
-    assert_close(ours[0], theirs(picture(0)))
+    ours = VLOOMProcessor.for_model(model)(text="<image>", images=[make_image(0)], return_tensors="pt")["pixel_values"]
+    assert_close(ours[0], theirs(make_image(0)))
 
 
 @pytest.mark.parametrize("ending", ["no token", "a plain token", "a special token", "words"])
@@ -124,7 +124,7 @@ def test_a_base_model_stops_where_it_learned_that_a_turn_ends(backbones, config,
     if ending.startswith("a "):
         tokenizer.add_tokens(["<|im_end|>"], special_tokens=ending == "a special token")
     tokenizer.save_pretrained(lm)
-    picture(0).save(tmp_path / "0.png")
+    make_image(0).save(tmp_path / "0.png")
     data = write_jsonl(tmp_path / "chat.jsonl", [{"image": "0.png", "question": "A?", "answer": "teal"}])
     (tmp_path / "chat.jinja").write_text(CHATML.replace("<|im_end|>", "\n###") if ending == "words" else CHATML)
     model = [f"language_model_name={lm}", f"chat_template={tmp_path / 'chat.jinja'}", "freeze_text_layers=false"]
@@ -139,7 +139,7 @@ def test_a_base_model_stops_where_it_learned_that_a_turn_ends(backbones, config,
     assert vloom("export", tmp_path / "run", tmp_path / "out", "--format", "idefics3") == 0
     stock = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
     theirs = hf.AutoProcessor.from_pretrained(tmp_path / "out")
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "A?"}]}]
+    chat = [{"role": "user", "content": [{"type": "image", "image": make_image(0)}, {"type": "text", "text": "A?"}]}]
     batch = theirs.apply_chat_template(
         chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )

@@ -9,9 +9,13 @@ from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.compat.torchvision import HAS_LANCZOS
 from m4.models.language import tokens
 from tests.runs import column, train, vloom
-from tests.tiny import GATED, SHAPE, TOKENS, TOWER, make_tokenizer, picture
+from tests.tiny import GATED, SHAPE, TOKENS, TOWER, make_image, make_tokenizer
 
-ROWS = [["A photo of", picture(0), picture(1), "a red</s>circle", picture(2), "and"], ["no image"], [picture(3), "A"]]
+ROWS = [
+    ["A photo of", make_image(0), make_image(1), "a red</s>circle", make_image(2), "and"],
+    ["no image"],
+    [make_image(3), "A"],
+]
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}:{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}"
     "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -140,7 +144,7 @@ def test_idefics3_comes_in_with_the_same_ids_pixels_logits_and_text(tmp_path, ki
     ours = VLOOMForCausalLM.from_pretrained(tmp_path)
     processor = VLOOMProcessor.for_model(ours)
     for sizes in ([(40, 13)], [(9, 70), (64, 64)]):
-        inputs = {"text": "A" + "<image>" * len(sizes) + " photo", "images": [picture(1, size) for size in sizes]}
+        inputs = {"text": "A" + "<image>" * len(sizes) + " photo", "images": [make_image(1, size) for size in sizes]}
         own, batch = (
             each(**inputs, do_image_splitting=split, return_tensors="pt") for each in (processor, stock_processor)
         )
@@ -152,10 +156,12 @@ def test_idefics3_comes_in_with_the_same_ids_pixels_logits_and_text(tmp_path, ki
 
 def test_a_command_can_ask_for_whole_images(tmp_path, capsys):
     stock, processor = save_idefics3(tmp_path)
-    picture(1, (40, 13)).save(tmp_path / "wide.png")
+    make_image(1, (40, 13)).save(tmp_path / "wide.png")
     said = []
     for split, options in ((True, []), (False, ["--max-tiles", "1"])):
-        batch = processor(text="<image>A", images=[picture(1, (40, 13))], do_image_splitting=split, return_tensors="pt")
+        batch = processor(
+            text="<image>A", images=[make_image(1, (40, 13))], do_image_splitting=split, return_tensors="pt"
+        )
         new = stock.generate(**batch, max_new_tokens=12)[0, batch.input_ids.shape[1] :]
         capsys.readouterr()
         command = "generate", tmp_path, "--image", tmp_path / "wide.png", "--prompt", "A", "--max-new-tokens", "12"
@@ -184,7 +190,7 @@ def test_an_imported_model_trains_and_goes_out_again(config, tmp_path):
     assert column(lines)[-1] < column(lines)[0]
     assert vloom("export", tmp_path / "run", tmp_path / "out", "--format", "idefics3") == 0
     messages = [
-        {"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What?"}]}
+        {"role": "user", "content": [{"type": "image", "image": make_image(0)}, {"type": "text", "text": "What?"}]}
     ]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     own = VLOOMProcessor.from_pretrained(tmp_path / "run/final").apply_chat_template(messages, **options)
@@ -203,7 +209,7 @@ def test_the_from_scratch_recipe_goes_out_as_idefics3(backbones, tmp_path, famil
     for part in (shaken(model), processor):
         part.save_pretrained(tmp_path / "ours")
     assert vloom("export", tmp_path / "ours", tmp_path / "out", "--format", "idefics3") == 0
-    inputs = {"text": "<image>A photo", "images": [picture(0)], "return_tensors": "pt"}
+    inputs = {"text": "<image>A photo", "images": [make_image(0)], "return_tensors": "pt"}
     own, batch = processor(**inputs), hf.AutoProcessor.from_pretrained(tmp_path / "out")(**inputs)
     assert torch.equal(own.input_ids, batch.input_ids)
     assert_close(own.pixel_values, batch.pixel_values[0])

@@ -12,7 +12,7 @@ from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from m4.models import vision
 from tests.runs import ROOT
-from tests.tiny import TOKENS, TOWER, make_language_model, make_tokenizer, picture
+from tests.tiny import TOKENS, TOWER, make_image, make_language_model, make_tokenizer
 
 SQUARE = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
 DEEP = TOWER | {"num_hidden_layers": 4}
@@ -64,7 +64,7 @@ def test_the_recipes_model_gives_the_ids_pixels_logits_and_text_of_transformers_
     )
     given = {
         "text": [asked, "<s><image><image>A red circle"],
-        "images": [picture(0, (40, 23)), picture(1, (17, 50)), picture(2, (9, 9))],
+        "images": [make_image(0, (40, 23)), make_image(1, (17, 50)), make_image(2, (9, 9))],
         "padding": True,
         "padding_side": "left",
         "return_tensors": "pt",
@@ -126,14 +126,16 @@ def test_what_cannot_work_is_named(backbones, settings, message):
 
 
 def test_image_fit(backbones):
-    wide = picture(0, (64, 16))
+    wide = make_image(0, (64, 16))
     for fit, options in {
         "stretch": {"size": SQUARE["crop_size"], "do_center_crop": False},
         "crop": SQUARE,
     }.items():
         expected = hf.CLIPImageProcessor(**options, image_mean=[0.5] * 3, image_std=[0.5] * 3)(wide).pixel_values[0]
         assert_close(backbones.compose(kind="siglip", image_fit=fit)[1].image_processor(wide).pixel_values[0], expected)
-    strip = backbones.compose(kind="siglip", image_fit="pad")[1].image_processor(picture(0, (90_000, 2))).pixel_values
+    strip = (
+        backbones.compose(kind="siglip", image_fit="pad")[1].image_processor(make_image(0, (90_000, 2))).pixel_values
+    )
     assert strip[0, :, 0].abs().max() < 0.01
 
 

@@ -13,7 +13,7 @@ from m4 import VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings
 from m4.processing.pixels import ImageProcessor
-from tests.tiny import FUSIONS, TOWER, picture
+from tests.tiny import FUSIONS, TOWER, make_image
 
 SIZES = (40, 8), (8, 24), (40, 8), (3, 3)
 CONNECTORS = {"resampler": {}, "shuffle": {"pixel_shuffle_factor": 2}, "plain": {"use_resampler": False}}
@@ -35,7 +35,9 @@ class EveryOther(Pooled):
 
 def batch_of(processor, sizes):
     texts = [f"A<image>photo{' of' * size[0]}"[:20] for size in sizes]
-    return processor(text=texts, images=[picture(sum(size), size) for size in sizes], padding=True, return_tensors="pt")
+    return processor(
+        text=texts, images=[make_image(sum(size), size) for size in sizes], padding=True, return_tensors="pt"
+    )
 
 
 def check_each_alone(model, processor, sizes=SIZES):
@@ -85,7 +87,7 @@ def test_timm_gives_its_own_dynamic_features(backbones):
 
 def test_naflex_is_native_by_itself_and_gives_transformers_features(backbones):
     model, processor = backbones.compose(kind="naflex", fusion="inline", use_resampler=False)
-    image, folder = picture(0, (32, 8)), backbones.vision("naflex")
+    image, folder = make_image(0, (32, 8)), backbones.vision("naflex")
     theirs = hf.AutoImageProcessor.from_pretrained(folder)(image, return_tensors="pt")
     expected = hf.AutoModel.from_pretrained(folder).vision_model(
         *(theirs[key] for key in ("pixel_values", "pixel_attention_mask", "spatial_shapes"))
@@ -115,7 +117,7 @@ def test_the_language_model_can_tell_rows_from_columns(backbones, fusion):
     model, processor = backbones.compose(fusion=fusion, image_fit="native")
     model.encoder_features = lambda pixels: torch.ones(len(pixels), 4, TOWER["hidden_size"])
     wide, tall = (
-        model(**processor(text="<image>A", images=picture(0, size), return_tensors="pt")).logits
+        model(**processor(text="<image>A", images=make_image(0, size), return_tensors="pt")).logits
         for size in ((16, 4), (4, 16))
     )
     assert (wide - tall).abs().max() > 1e-3

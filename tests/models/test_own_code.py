@@ -15,7 +15,7 @@ from m4 import VLOOMConfig, VLOOMForCausalLM, VLOOMProcessor
 from m4.errors import UsageError
 from tests import own_parts
 from tests.runs import vloom
-from tests.tiny import CONNECTOR, FUSIONS, TOKENS, picture, prompt
+from tests.tiny import CONNECTOR, FUSIONS, TOKENS, make_image, prompt
 
 
 def greedy_by_hand(model, batch, count):
@@ -134,7 +134,7 @@ def test_saved_code_runs_only_when_it_is_trusted(saved, tmp_path, capsys):
             load(folder)
     with pytest.raises(UsageError, match=r"mine\.py:Mine"):
         hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.from_pretrained(folder))
-    picture(0).save(tmp_path / "0.png")
+    make_image(0).save(tmp_path / "0.png")
     commands = [
         ["generate", folder, "--image", tmp_path / "0.png", "--max-new-tokens", 2],
         ["eval", folder, "builtin:shapes/test", "--task", "classify", "--limit", 2],

@@ -18,7 +18,7 @@ from m4.models.loading.sources import Source
 from tests.forks import launch
 from tests.runs import vloom
 from tests.stock_models import STOCK, save_stock
-from tests.tiny import make_language_model, make_tokenizer, picture
+from tests.tiny import make_image, make_language_model, make_tokenizer
 
 SHARDED = {"train_batch_size": 2, "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
 UNFROZEN = {f"freeze_{part}": False for part in ("text_layers", "vision_layers", "lm_head")}
@@ -70,7 +70,7 @@ def edit(file, change):
 
 
 def trained(source, folder, *overrides, **model):
-    records = [{"image": picture(n), "text": "a red circle"} for n in range(2)]
+    records = [{"image": make_image(n), "text": "a red circle"} for n in range(2)]
     config = {
         "model": {"pretrained": str(source)} | model,
         "data": {"seq_len": 256, "train": records},
@@ -214,7 +214,7 @@ def test_an_adapter_gives_the_runs_logits_on_transformers_model(published, famil
     final = trained(published / family, tmp_path / "run", lora={"rank": 2})
     assert vloom("export", tmp_path / "run", tmp_path / "adapter", "--format", "adapter") == 0
     adapted = peft.PeftModel.from_pretrained(oracle(published / family), str(tmp_path / "adapter")).eval()
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture(5)}, {"type": "text", "text": "What?"}]}]
+    chat = [{"role": "user", "content": [{"type": "image", "image": make_image(5)}, {"type": "text", "text": "What?"}]}]
     inputs = hf.AutoProcessor.from_pretrained(final).apply_chat_template(
         chat, tokenize=True, return_dict=True, return_tensors="pt"
     )

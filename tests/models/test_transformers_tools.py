@@ -8,7 +8,7 @@ from m4 import VLOOMConfig, VLOOMForCausalLM, VLOOMProcessor
 from m4.data.batching.encoding import DocumentEncoder
 from m4.data.document import Document, Picture, Text, Turn
 from m4.data.settings import EncodingSettings
-from tests.tiny import FUSIONS, picture, prompt
+from tests.tiny import FUSIONS, make_image, prompt
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
@@ -26,10 +26,10 @@ def test_auto_classes_and_the_pipeline(backbones, tmp_path, fusion):
 
     pipeline = hf.pipeline("image-text-to-text", model=str(tmp_path))
     options = {"max_new_tokens": 4, "return_full_text": False}
-    (answer,) = pipeline(picture(0), text="<image>A photo", **options)
+    (answer,) = pipeline(make_image(0), text="<image>A photo", **options)
     assert answer["generated_text"] == continuation(prompt(processor, "<image>A photo"))
     messages = [
-        {"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "What?"}]}
+        {"role": "user", "content": [{"type": "image", "image": make_image(0)}, {"type": "text", "text": "What?"}]}
     ]
     assert processor.apply_chat_template(messages, add_generation_prompt=True) == "<s>User: <image>What?\nAssistant:"
     (answer,) = pipeline(text=messages, **options)
@@ -46,7 +46,7 @@ def test_under_trainer_accumulation_equals_one_large_batch(backbones, tmp_path):
             batch = dict(
                 processor(
                     text=[row["text"] for row in rows],
-                    images=[[picture(0)] * row["text"].count("<image>") for row in rows],
+                    images=[[make_image(0)] * row["text"].count("<image>") for row in rows],
                     padding=True,
                     padding_side="right",
                     return_tensors="pt",
@@ -98,7 +98,7 @@ def test_compute_metrics_gets_logits(backbones, tmp_path):
 )
 def test_the_assistant_mask_is_what_training_learns(backbones, settings):
     _, processor = backbones.compose(**settings)
-    first, second = picture(0), picture(1, (40, 9))
+    first, second = make_image(0), make_image(1, (40, 9))
     asked = [{"type": "image", "image": first}, {"type": "image", "image": second}, {"type": "text", "text": "What?"}]
     turns = [("user", asked), ("assistant", "A red circle"), ("user", "And?"), ("assistant", "the cross")]
     messages = [

@@ -11,7 +11,7 @@ from datasets import Dataset
 
 import m4
 from tests.runs import ROOT, train
-from tests.tiny import FUSIONS, picture
+from tests.tiny import FUSIONS, make_image
 
 QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
 COMMON = {"max_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 1e-4, "logging_steps": 1, "bf16": False}
@@ -23,7 +23,7 @@ def answer(text):
 
 
 def rows(**fields):
-    images = picture(0).resize((48, 16)), picture(1).resize((16, 32))
+    images = make_image(0).resize((48, 16)), make_image(1).resize((16, 32))
     return Dataset.from_list([{"images": [image], "prompt": QUESTION, **fields} for image in images])
 
 
@@ -99,7 +99,7 @@ def test_distillation(saved, tmp_path):
 
 def test_the_body_and_the_heads_weight_give_the_logits(saved):
     model, processor = m4.load(saved)
-    batch = processor(text="<image>a <mine>", images=picture(0), return_tensors="pt")
+    batch = processor(text="<image>a <mine>", images=make_image(0), return_tensors="pt")
     expected = model(**batch).logits[..., : model.config.num_tokens]
     hidden = model.base_model(**batch).last_hidden_state
     torch.testing.assert_close(hidden @ model.get_output_embeddings().weight.T, expected)

@@ -13,13 +13,13 @@ import m4
 from tests.models.test_llava import SQUARE, TOWERS, saved
 from tests.runs import ROOT, vloom
 from tests.stock_models import save_stock
-from tests.tiny import TOKENS, make_language_model, picture
+from tests.tiny import TOKENS, make_image, make_language_model
 
 SAMPLING = {"temperature": 0.9, "top_p": 0.6}
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 RECORDS = [
     {
-        "image": picture(n),
+        "image": make_image(n),
         "conversations": [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": "a red circle"}],
     }
     for n in range(2)

@@ -18,7 +18,7 @@ from m4.errors import UsageError
 from m4.models import vision
 from m4.models.connectors.connector import pixel_shuffle
 from m4.training.setup_vision_model import vision_model_name_to_model
-from tests.tiny import picture, prompt, save_open_clip, save_timm
+from tests.tiny import make_image, prompt, save_open_clip, save_timm
 
 
 def tokens_of(model, pixels):
@@ -29,8 +29,8 @@ def tokens_of(model, pixels):
 def test_transformers_encoders(backbones, kind):
     model, processor = backbones.compose(kind=kind)
     folder = backbones.vision(kind)
-    pixels = processor.image_processor(picture(0)).pixel_values
-    own = AutoImageProcessor.from_pretrained(folder)(picture(0), return_tensors="pt").pixel_values
+    pixels = processor.image_processor(make_image(0)).pixel_values
+    own = AutoImageProcessor.from_pretrained(folder)(make_image(0), return_tensors="pt").pixel_values
     assert_close(pixels, own)
     tower = vision_model_name_to_model(folder, AutoModel.from_pretrained(folder))
     assert_close(tokens_of(model, pixels), tower(pixels).last_hidden_state, rtol=0, atol=0)
@@ -47,7 +47,7 @@ def test_timm_encoders(backbones, architecture, prefix, tmp_path):
     source = save_timm(architecture, tmp_path)
     model, processor = backbones.compose(vision_model_name=f"{prefix}{tmp_path}")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(source))
-    square = picture(0, (50, 63))
+    square = make_image(0, (50, 63))
     pixels = processor.image_processor(square).pixel_values
     assert_close(pixels[0], transform(square))
     expected = source.forward_features(pixels)
@@ -65,8 +65,8 @@ def test_open_clip_encoders(backbones, naming, tmp_path):
         name = f"open_clip:Tiny/{tmp_path}/open_clip_model.safetensors"
     model, processor = backbones.compose(vision_model_name=name)
     transform = open_clip.image_transform(16, is_train=False)
-    pixels = processor.image_processor(picture(0, (30, 45))).pixel_values
-    assert_close(pixels[0], transform(picture(0, (30, 45))))
+    pixels = processor.image_processor(make_image(0, (30, 45))).pixel_values
+    assert_close(pixels[0], transform(make_image(0, (30, 45))))
     source.visual.output_tokens = True
     pooled, patches = source.visual(pixels)
     tokens = tokens_of(model, pixels)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import m4
 from tests.runs import vloom
-from tests.tiny import picture
+from tests.tiny import make_image
 
 NATIVE = {"image_fit": "native", "max_image_tokens": 12}
 CONNECTORS = {
@@ -18,7 +18,7 @@ CONNECTORS = {
 
 
 def wide_and_tall(processor):
-    images = [picture(0, (32, 8)), picture(1, (8, 32))]
+    images = [make_image(0, (32, 8)), make_image(1, (8, 32))]
     return processor(text="<image>a red<image>circle", images=images, return_tensors="pt")
 
 
@@ -39,7 +39,7 @@ def test_the_adapter_of_a_native_model_gives_the_runs_logits(backbones, tmp_path
         part.save_pretrained(tmp_path / "base")
     config = {
         "model": {"pretrained": str(tmp_path / "base"), "lora": {"rank": 2}},
-        "data": {"seq_len": 64, "train": [{"image": picture(0), "text": "a red circle"}]},
+        "data": {"seq_len": 64, "train": [{"image": make_image(0), "text": "a red circle"}]},
         "train": {"output_dir": tmp_path / "run", "steps": 1, "global_batch_size": 1, "lr": 0.05, "warmup_steps": 0},
     }
     inputs = wide_and_tall(processor)

@@ -11,7 +11,7 @@ from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings
 from m4.processing.images import image_size, load_image
 from m4.processing.pixels import ImageProcessor
-from tests.tiny import picture
+from tests.tiny import make_image
 
 RED, WHITE = (200, 30, 30), (255, 255, 255)
 
@@ -69,7 +69,7 @@ def test_tiny_and_thin_images_give_valid_tensors(resize, size):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 4))
 def test_tiles_are_idefics3s(width, height, tiles):
     stock = hf.Idefics3ImageProcessorPil(size={"longest_edge": 16 * tiles}, max_image_size={"longest_edge": 16})
-    image = picture(0, (width, height))
+    image = make_image(0, (width, height))
     expected = stock([[image]], return_row_col_info=True)
     fitter = ImageProcessor(ImageSettings(size=16, resize="tiles", longest_edge=16 * tiles))
     assert fitter.grid(image.size) == (expected["rows"][0][0], expected["cols"][0][0])
@@ -78,11 +78,11 @@ def test_tiles_are_idefics3s(width, height, tiles):
 
 def test_an_image_above_the_limit_is_refused_from_its_header():
     with pytest.raises(UsageError, match=r"max_pixels.* 100"):
-        load_image(saved(picture(0), "PNG")[:100], max_pixels=100)
+        load_image(saved(make_image(0), "PNG")[:100], max_pixels=100)
 
 
 def test_a_reduced_jpeg_is_close_to_a_full_one():
-    content = saved(picture(0, (20, 15)).resize((640, 480), Image.Resampling.BICUBIC), "JPEG")
+    content = saved(make_image(0, (20, 15)).resize((640, 480), Image.Resampling.BICUBIC), "JPEG")
     reduced, fitter = load_image(content, enough=100), ImageProcessor(ImageSettings(size=100))
     assert reduced.size == (160, 120)
     assert (fitter.fit(reduced).float() - fitter.fit(load_image(content))).abs().mean() < 2

@@ -4,7 +4,7 @@ from transformers import AutoProcessor
 
 from m4 import VLOOMProcessor
 from m4.errors import UsageError
-from tests.tiny import make_tokenizer, picture, prompt
+from tests.tiny import make_image, make_tokenizer, prompt
 
 F = "<fake_token_around_image>"
 
@@ -23,10 +23,10 @@ def test_prompts_follow_idefics(processor, backbones):
 
 
 def test_images_flat_nested_or_by_path(processor, tmp_path):
-    picture(1).save(tmp_path / "a.png")
+    make_image(1).save(tmp_path / "a.png")
     texts = ["none", "<image><image>"]
     expected = prompt(processor, *texts)
-    for images in ([[], [picture(0), picture(1)]], [None, [picture(0), tmp_path / "a.png"]]):
+    for images in ([[], [make_image(0), make_image(1)]], [None, [make_image(0), tmp_path / "a.png"]]):
         batch = processor(text=texts, images=images, padding=True, return_tensors="pt")
         assert torch.equal(batch.pixel_values, expected.pixel_values)
     assert "pixel_values" not in processor(text="none")
@@ -41,9 +41,9 @@ def test_a_saved_processor_is_the_same(processor, tmp_path):
 
 def test_mistakes_are_named(processor, backbones):
     with pytest.raises(UsageError, match="Prompt 0 has 0 <image> placeholders for 1"):
-        processor(text=["A", "<image>"], images=[[picture(0)], []])
+        processor(text=["A", "<image>"], images=[[make_image(0)], []])
     with pytest.raises(UsageError, match="2 <image> placeholders for 1"):
-        processor(text="<image><image>", images=picture(0))
+        processor(text="<image><image>", images=make_image(0))
     with pytest.raises(UsageError, match="Truncation"):
         prompt(processor, "A photo of a<image>", truncation=True, max_length=3)
     with pytest.raises(UsageError, match="not fetched"):

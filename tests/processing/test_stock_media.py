@@ -18,7 +18,7 @@ from m4.inference.stock import StockPredictor
 from m4.models.loading.sources import Source
 from m4.models.settings import ModelSettings
 from tests.stock_models import STOCK, WITH_VIDEO, save_stock
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.fixture(scope="module")
@@ -48,21 +48,21 @@ def chat(*shown):
 @pytest.mark.parametrize("family", STOCK)
 def test_tiny_and_thin_images_and_clips_are_taken(family, saved):
     predictor, sizes = predictor_of(saved(family)), [(5, 5), (1, 1), (3, 3), (40, 3), (1, 60), (300, 1), (2, 3000)]
-    shown = [Picture(picture(0, size)) for size in sizes]
+    shown = [Picture(make_image(0, size)) for size in sizes]
     if family in WITH_VIDEO:
-        shown += [Video([picture(0, size)] * count) for size, count in (((20, 3), 2), ((300, 1), 2), ((16, 16), 1))]
+        shown += [Video([make_image(0, size)] * count) for size, count in (((20, 3), 2), ((300, 1), 2), ((16, 16), 1))]
     for each in shown:
         assert 0 < predictor.losses([predictor.encoder.whole(chat(each))])[0] < 100
 
 
 def test_a_video_before_an_image_follows_a_template_that_puts_images_first(saved):
-    predictor, image, video = predictor_of(saved("llava_onevision")), Picture(picture(0)), Video([picture(1)] * 2)
+    predictor, image, video = predictor_of(saved("llava_onevision")), Picture(make_image(0)), Video([make_image(1)] * 2)
     losses = [predictor.losses([predictor.encoder.whole(chat(*shown))]) for shown in ((video, image), (image, video))]
     assert losses[0] == losses[1]
 
 
 def test_a_thin_image_that_the_processor_takes_reaches_it_unchanged(saved):
-    encoder, strip = encoder_of(saved("qwen2_5_vl")), picture(0, (190, 1))
+    encoder, strip = encoder_of(saved("qwen2_5_vl")), make_image(0, (190, 1))
     found = encoder.decoded(encoder.whole(chat(Picture(strip)))).arrays["pixel_values"]
     assert np.array_equal(found, encoder.processor.own.image_processor(strip)["pixel_values"])
 
@@ -77,9 +77,9 @@ def test_large_media_are_decoded_a_few_at_a_time_with_the_same_result(family, sa
         most.append(len(alive))
         return copy
 
-    shown = [Picture(lambda seed=seed: tracked(picture(seed, (30 + 5 * seed, 40)))) for seed in range(7)]
+    shown = [Picture(lambda seed=seed: tracked(make_image(seed, (30 + 5 * seed, 40)))) for seed in range(7)]
     if family in WITH_VIDEO:
-        shown.insert(3, Video([picture(seed, (50, 34)) for seed in range(6)], change=tracked))
+        shown.insert(3, Video([make_image(seed, (50, 34)) for seed in range(6)], change=tracked))
     whole = predictor_of(saved(family))
     tokens = whole.encoder.whole(chat(*shown))
     expected = whole.losses([tokens])
@@ -107,7 +107,7 @@ def test_a_processor_param_that_would_have_no_effect_is_refused(family, params, 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_max_pixels_limits_each_image_and_frame_and_is_saved(family, saved, tmp_path):
-    frames, source = [picture(seed, (64, 64)) for seed in range(2)], saved(family)
+    frames, source = [make_image(seed, (64, 64)) for seed in range(2)], saved(family)
 
     def pixels(encoder):
         arrays = encoder.decoded(encoder.whole(chat(Picture(frames[0]), Video(frames)))).arrays
@@ -130,7 +130,7 @@ def test_max_pixels_limits_each_image_and_frame_and_is_saved(family, saved, tmp_
 )
 def test_a_param_wins_over_the_default_that_a_processor_passes_in_each_call(family, params, saved, tmp_path):
     def views(encoder):
-        return len(encoder.decoded(encoder.whole(chat(Picture(picture(0, (64, 32)))))).arrays["pixel_values"])
+        return len(encoder.decoded(encoder.whole(chat(Picture(make_image(0, (64, 32)))))).arrays["pixel_values"])
 
     changed = encoder_of(saved(family), **params)
     changed.processor.own.save_pretrained(tmp_path)

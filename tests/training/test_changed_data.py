@@ -14,7 +14,7 @@ from m4.errors import UsageError
 from m4.training.folder.identity import check_same_run, run_identity
 from tests.data.server import served
 from tests.runs import train, vloom, write_jsonl, write_pairs
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_image_files(identity, tmp_path):
     documents = [Document((Picture(other / "7.png"), Text("a")))]
     before, of_documents = identity(table), identity(documents)
     assert refusal(before, identity(table, image_root=other)) is None
-    picture(99).save(other / "7.png")
+    make_image(99).save(other / "7.png")
     assert "of 12 records that were compared, 1 name" in refusal(before, identity(table, image_root=other))
     assert refusal(before, identity(other)) and refusal(of_documents, identity(documents))
     with served(other) as server:

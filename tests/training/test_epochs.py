@@ -106,7 +106,7 @@ def test_augmentation_follows_the_record_and_the_epoch_alone():
 
     one, four = pixels(1), pixels(4)
     np.testing.assert_equal(one, four)
-    assert len({picture.tobytes() for views in one.values() for picture in views}) == 2 * len(before)
+    assert len({view.tobytes() for views in one.values() for view in views}) == 2 * len(before)
     assert [part.source.tobytes() for record in records for part in record.images] == before
 
 

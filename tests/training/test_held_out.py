@@ -8,7 +8,7 @@ from m4.data.overlap import warn_of_overlap
 from m4.data.readers import open_sources
 from m4.data.settings import DataSettings
 from tests.runs import train, write_config, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_a_validation_source_that_is_trained_on_is_named(tmp_path, monkeypatch, 
     write_jsonl(tmp_path / "splits.jsonl", [{"text": split, "split": split} for split in ("train", "validation")])
     (tmp_path / "files/more").mkdir(parents=True)
     for number, name in enumerate(("files/0", "files/more/1")):
-        picture(number).save(tmp_path / f"{name}.png")
+        make_image(number).save(tmp_path / f"{name}.png")
         (tmp_path / f"{name}.txt").write_text(name)
     said = []
     monkeypatch.setattr("m4.data.overlap.logger.warning", lambda *message: said.append(message))
@@ -40,7 +40,7 @@ def test_a_validation_source_that_is_trained_on_is_named(tmp_path, monkeypatch, 
 
 def test_the_blind_gap_is_over_the_documents_of_the_loss_and_what_is_left_out_is_said(backbones, tmp_path, capsys):
     for number in range(2):
-        picture(number).save(tmp_path / f"{number}.png")
+        make_image(number).save(tmp_path / f"{number}.png")
     (tmp_path / "broken.png").write_bytes(b"no image")
     rows = [{"image": f"{number % 2}.png", "text": "a red" + " circle" * number} for number in range(6)]
     crossed = [row | {"image": f"{1 - number % 2}.png"} for number, row in enumerate(rows)]

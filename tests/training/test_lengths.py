@@ -9,7 +9,7 @@ import yaml
 from m4.models.language.context import context_length
 from tests.distributed.test_engines import assert_same_run, cut_back, on_two_ranks
 from tests.runs import ROOT, column, metrics, train, vloom, write_config, write_jsonl
-from tests.tiny import make_language_model, picture
+from tests.tiny import make_image, make_language_model
 
 QUESTION, ANSWER = "A photo", "red circle"
 
@@ -71,7 +71,7 @@ def test_text_beyond_the_context_goes_on_in_the_next_row_and_counts_once(tmp_pat
 
 
 def test_an_image_that_is_longer_than_pack_len_is_still_shared(tmp_path, backbones):
-    picture(0).save(tmp_path / "0.png")
+    make_image(0).save(tmp_path / "0.png")
     config = config_for(tmp_path, backbones, [{"image": "0.png", "caption": ["red", "blue", "green"]}], pack_len=16)
     words = "model.fusion=inline", "model.use_resampler=false", "data.train.0.share_pictures=true"
     (line,) = train(config, tmp_path / "run", *words)

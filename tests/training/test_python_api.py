@@ -25,7 +25,7 @@ import m4
 from m4.data.document import Document, Picture, Text
 from m4.errors import UsageError
 from tests.runs import ROOT, WORDS, column, vloom
-from tests.tiny import picture
+from tests.tiny import make_image
 
 
 @pytest.fixture
@@ -90,19 +90,19 @@ def test_records_in_memory_in_any_form_train_as_their_files_do(values, tmp_path)
     texts = ["".join(WORDS[: 1 + index % 6]) for index in range(9)]
     paths = [tmp_path / f"{index}.png" for index in range(9)]
     for index, path in enumerate(paths):
-        picture(index).save(path)
+        make_image(index).save(path)
 
     def records(images):
         return [{"image": image, "caption": text} for image, text in zip(images, texts, strict=True)]
 
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in records(map(str, paths))))
-    table = datasets.Dataset.from_list(records(map(picture, range(9))))
+    table = datasets.Dataset.from_list(records(map(make_image, range(9))))
     unlabelled = table.rename_column("caption", "raw")
     sources = {
         "file": tmp_path / "pairs.jsonl",
-        "images": records(map(picture, range(9))),
+        "images": records(map(make_image, range(9))),
         "unread files": [{"path": records(map(Image.open, paths)), "name": "mine"}],
-        "arrays": [tuple(records(np.array(picture(index)) for index in range(9)))],
+        "arrays": [tuple(records(np.array(make_image(index)) for index in range(9)))],
         "frame": pandas.DataFrame(records(map(str, paths))),
         "documents": [Document((Picture(path), Text(text))) for path, text in zip(paths, texts, strict=True)],
         "data set": table,
@@ -115,7 +115,7 @@ def test_records_in_memory_in_any_form_train_as_their_files_do(values, tmp_path)
         losses[name] = column(m4.train(values, f"train.output_dir={tmp_path / name}", "train.steps=2").metrics)
     assert losses == dict.fromkeys(sources, losses["file"])
 
-    values["data"]["train"] = records(map(picture, range(9)))
+    values["data"]["train"] = records(map(make_image, range(9)))
     assert len(m4.train(values, f"train.output_dir={tmp_path / 'images'}", "train.steps=3").metrics) == 3
     values["data"]["train"][4]["caption"] = "changed"
     with pytest.raises(UsageError, match="the content of in-memory:list is not"):
@@ -126,7 +126,7 @@ def test_records_in_memory_in_any_form_train_as_their_files_do(values, tmp_path)
         with pytest.raises(UsageError, match=message):
             m4.train(values | {"data": {"train": source}})
     with pytest.raises(UsageError, match="It is a tuple, not a dict"):
-        m4.train(values | {"data": {"train": [[(picture(0), "A photo")]]}})
+        m4.train(values | {"data": {"train": [[(make_image(0), "A photo")]]}})
 
 
 class Adds(m4.Callback):

@@ -15,7 +15,7 @@ from m4.config.train import TrainSettings
 from m4.training.preview import Preview
 from m4.training.schedule import lr_factor
 from tests.runs import ROOT, column, train, vloom, write_config, write_jsonl, write_pairs
-from tests.tiny import FUSIONS, picture, prompt
+from tests.tiny import FUSIONS, make_image, prompt
 
 
 def test_the_smoke_config_learns_and_generates(tmp_path, capsys):
@@ -23,7 +23,7 @@ def test_the_smoke_config_learns_and_generates(tmp_path, capsys):
     assert column(lines, "step") == list(range(1, 41))
     assert lines[-1]["val_loss"] < lines[19]["val_loss"] < lines[0]["loss"] / 2
     assert "tokens/s" in capsys.readouterr().err
-    picture(0).save(tmp_path / "a.png")
+    make_image(0).save(tmp_path / "a.png")
     assert (
         vloom(
             "generate", tmp_path / "final", "--image", tmp_path / "a.png", "--prompt", "<image>A", "--max-new-tokens", 9

@@ -16,7 +16,7 @@ from m4.config.file import load_run
 from m4.errors import UsageError
 from tests.data.server import served
 from tests.runs import column, contents, metrics, train, vloom, write_jsonl
-from tests.tiny import picture
+from tests.tiny import make_image
 
 SECRET = "s3cr3tVALUE"
 SHORT = ["train.steps=2", "train.save_every=1", "data.max_skipped_share=0.9"]
@@ -26,7 +26,7 @@ SHORT = ["train.steps=2", "train.save_every=1", "data.max_skipped_share=0.9"]
 def server(tmp_path):
     (folder := tmp_path / "served").mkdir()
     for index in range(3):
-        picture(index).save(folder / f"{index}.png")
+        make_image(index).save(folder / f"{index}.png")
     write_jsonl(folder / "a.jsonl", [{"image": f"{index}.png", "text": f"image {index}"} for index in range(4)])
     with served(folder) as server:
         server.with_user = server.url.replace("://", f"://bob:{SECRET}@")

@@ -24,7 +24,7 @@ from tests.data.test_readers import brief, folder
 from tests.distributed.test_engines import SHARDED, cut_back
 from tests.forks import command, launch
 from tests.runs import column, metrics, train, write_jsonl
-from tests.tiny import FUSIONS, gradients, picture
+from tests.tiny import FUSIONS, gradients, make_image
 
 __all__ = ["folder"]
 CAPTIONS = ["A photo of a red circle", "A", "A photo of the large blue triangle and the cross"]
@@ -56,7 +56,7 @@ def test_the_loss_and_gradients_are_those_of_separate_samples(backbones, fusion,
     encoder = DocumentEncoder(processor, DataSettings(train=["a"], seq_len=200))
     groups = [
         [Document((image, Text(text))) for text in CAPTIONS]
-        for image in (Picture(picture(0)), Picture(picture(1, (9, 30))))
+        for image in (Picture(make_image(0)), Picture(make_image(1, (9, 30))))
     ]
     chunks = [chunk for group in groups for chunk in encoder.chunks(Document(group[0].parts, samples=tuple(group)))]
     row = Row([Chunk(chunk, 0, Address(0, 0, 0), "", 0).decoded(encoder) for chunk in chunks])
@@ -111,7 +111,7 @@ def questions(tmp_path):
     """Images of several shapes, and one record without any."""
     records = [{"images": [], "texts": [{"user": "A", "assistant": "red"}]}]
     for number in range(9):
-        picture(number, (4 + 4 * number, 40 - 4 * number)).save(tmp_path / f"{number}.png")
+        make_image(number, (4 + 4 * number, 40 - 4 * number)).save(tmp_path / f"{number}.png")
         records.append(
             {"images": [f"{number}.png"], "texts": [{"user": text, "assistant": f"{number}"} for text in CAPTIONS]}
         )

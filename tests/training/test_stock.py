@@ -16,7 +16,7 @@ from tests.distributed.test_engines import SHARDED, cut_back, on_two_ranks
 from tests.forks import command, launch
 from tests.runs import column, metrics, train, vloom, write_jsonl
 from tests.stock_models import STOCK, WITH_VIDEO, save_stock
-from tests.tiny import picture
+from tests.tiny import make_image
 
 # `make test-families` has the others.
 FAMILIES = [pytest.param(name, marks=[pytest.mark.families] * (name not in ("qwen3_vl", "lfm2_vl"))) for name in STOCK]
@@ -33,7 +33,7 @@ def prepared(family, folder):
     """A config whose epoch is one step, the model, its processor, and the records."""
     model, processor = save_stock(family, folder / "model")
     for number, size in enumerate([(40, 16), (16, 16), (17, 50)]):
-        picture(number, size).save(folder / f"{number}.png")
+        make_image(number, size).save(folder / f"{number}.png")
     write_clip(folder / "0.mp4", [0, 90, 255, 30] * 5)
     records = []
     for names, answer in [*CHATS, *[(["0.mp4"], "red")] * (family in WITH_VIDEO)]:

@@ -14,7 +14,7 @@ from m4.models.config import VLOOMConfig
 from m4.models.fusion.base import ImageFeatures
 
 # The extra keyword that the language model hands down to its layers.
-KEYWORD = "vloom_view"
+KEYWORD = "vloom_context"
 
 
 @dataclass
@@ -73,17 +73,17 @@ class GatedCrossAttention(GradientCheckpointingLayer):
             else:
                 nn.init.constant_(alpha, float(self.alpha_initializer == "ones"))
 
-    def forward(self, hidden: Tensor, features: Tensor | None, view: ImageContext) -> Tensor:
+    def forward(self, hidden: Tensor, features: Tensor | None, context: ImageContext) -> Tensor:
         """`features` are all images' vectors, passed apart so that checkpointing and ZeRO-3 see the tensor."""
         if features is not None:
-            assert view.images is not None and view.image_mask is not None
+            assert context.images is not None and context.image_mask is not None
             queries = self.q_norm(self._heads(self.q_proj(self.attention_norm(hidden)))).flatten(0, 1)
-            keys, values = self._keys_values(features, view.images)
-            vectors = view.image_mask.vectors.to(keys.device)
+            keys, values = self._keys_values(features, context.images)
+            vectors = context.image_mask.vectors.to(keys.device)
             attended = attend(
-                queries, keys.index_select(0, vectors), values.index_select(0, vectors), view.image_mask.varlen_mask
+                queries, keys.index_select(0, vectors), values.index_select(0, vectors), context.image_mask.varlen_mask
             )
-            attended = attended.view_as(hidden) * view.image_mask.sees.to(hidden.device)
+            attended = attended.view_as(hidden) * context.image_mask.sees.to(hidden.device)
             hidden = hidden + (self.alpha_cross_attn.tanh() * self.o_proj(attended)).to(hidden.dtype)
         normed = self.mlp_norm(hidden)
         dense = self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed))
@@ -91,17 +91,17 @@ class GatedCrossAttention(GradientCheckpointingLayer):
 
     def run_before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A decoder layer's pre-hook. Called without the keyword, the language model stays the bare one."""
-        view = kwargs.pop(KEYWORD, None)
-        if view is not None:
-            view.blocks_run += 1
-            features = view.images and view.images.features
+        context = kwargs.pop(KEYWORD, None)
+        if context is not None:
+            context.blocks_run += 1
+            features = context.images and context.images.features
             if features is not None and self.training:
                 # Compiled code would look through a view, and be compiled again for a single image.
                 features = features.clone()
             if args:
-                args = (self(args[0], features, view), *args[1:])
+                args = (self(args[0], features, context), *args[1:])
             else:
-                kwargs["hidden_states"] = self(kwargs["hidden_states"], features, view)
+                kwargs["hidden_states"] = self(kwargs["hidden_states"], features, context)
         return args, kwargs
 
     def _keys_values(self, features: Tensor, images: ImageFeatures) -> tuple[Tensor, Tensor]:

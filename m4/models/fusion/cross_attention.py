@@ -100,23 +100,23 @@ class CrossAttentionFusion(Fusion):
     def join(
         self, language_model: PreTrainedModel, input_ids: Tensor, images: ImageFeatures | None, places: Runs
     ) -> dict[str, Any]:
-        view = ImageContext(images, places.image_mask(images.lengths)) if images else ImageContext()
-        return {"input_ids": input_ids, KEYWORD: view}
+        context = ImageContext(images, places.image_mask(images.lengths)) if images else ImageContext()
+        return {"input_ids": input_ids, KEYWORD: context}
 
     def finish(self, inputs: dict[str, Any], places: Runs, cache: Cache | None) -> None:
-        view, last_seen = inputs[KEYWORD], places.last
-        self._check_delivery(view)
-        if cache is None or view.images is None:
+        context, last_seen = inputs[KEYWORD], places.last
+        self._check_delivery(context)
+        if cache is None or context.images is None:
             return
         if self.config.hide_image_after_eos:
             ended = self.hides_image(inputs["input_ids"][:, -1]).tolist()
             last_seen = [NO_IMAGE if hidden else seen for seen, hidden in zip(last_seen, ended, strict=True)]
         # For callers who continue from the cache by hand.
-        cache.vloom_images = view.images, last_seen
+        cache.vloom_images = context.images, last_seen
 
-    def _check_delivery(self, view: ImageContext) -> None:
+    def _check_delivery(self, context: ImageContext) -> None:
         text = self.config.text_config
-        if view.blocks_run != len(range(0, text.num_hidden_layers, self.config.cross_layer_interval)):
+        if context.blocks_run != len(range(0, text.num_hidden_layers, self.config.cross_layer_interval)):
             raise UsageError(
                 f"{text.model_type} models do not pass keywords on to their layers, so "
                 "cross-attention would never see an image. Use fusion='inline'."
