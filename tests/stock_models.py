@@ -105,7 +105,7 @@ def _qwen(name, kind, rope, tower, videos, system=None, tied=True, **changes):
     tower |= {
         "depth": 2,
         "hidden_size": 32,
-        "intermediate_size": 32,
+        "intermediate_size": TOWER["intermediate_size"],
         "num_heads": 2,
         "patch_size": 4,
         "out_hidden_size": 32,

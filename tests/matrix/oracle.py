@@ -5,7 +5,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch.nn.utils import parameters_to_vector
 
+from m4.checkpoints.checkpoint import Checkpoint
 from m4.config.file import load_run, load_source
 from m4.data.readers import open_dataset
 from m4.data.settings import EncodingSettings
@@ -13,7 +15,7 @@ from m4.families.composed.start import first_model
 from m4.families.lora import add_lora
 from m4.families.quantization import BLOCK, quantizable
 from m4.inference.stock import predictor_for
-from m4.models.parts import parts_of
+from m4.models.parts import parts_of, trainable
 from m4.training.preview import Preview
 from tests.matrix.setting import ROWS, STEPS
 from tests.stock_models import STOCK
@@ -55,8 +57,11 @@ class Plain:
         while len(said) < count and not set(said) & set(np.ravel(ends)):
             if set(said) & set(tokenizer.added_tokens_decoder):
                 return None
-            said.append(int(self.logits(inputs)[-1, : len(tokenizer)].argmax()))
-            for name in (name for name in inputs if name.endswith(("_ids", "attention_mask"))):
+            logits = self.logits(inputs)[-1:, : len(tokenizer)]
+            if (penalty := self.model.generation_config.repetition_penalty or 1) != 1:
+                logits = hf.RepetitionPenaltyLogitsProcessor(penalty)(inputs["input_ids"], logits)
+            said.append(int(logits.argmax()))
+            for name in (name for name in inputs if name.endswith("_ids") or name == "attention_mask"):
                 inputs[name] = F.pad(
                     inputs[name], (0, 1), value={"input_ids": said[-1], "attention_mask": 1}.get(name, 0)
                 )
@@ -123,8 +128,18 @@ class Oracle(Plain):
             if loss.requires_grad:
                 loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(weights, settings.max_grad_norm)
+            self._before = [weight.detach().clone() for weight in weights]
             optimizer.step()
             yield {"loss": loss.item(), "grad_norm": norm.item(), "learned_tokens": sum(counts)}
+
+    def follow(self, checkpoint):
+        """Go on from a run's weights. Returns how far ours were from them, as a share of our last step's length."""
+        theirs, ours = Checkpoint.open(checkpoint).store.tensors("weights"), trainable(self.model)
+        found = [theirs.read(name) for name in ours]
+        own, found_flat, before = map(parameters_to_vector, (ours.values(), found, self._before))
+        for weight, value in zip(ours.values(), found, strict=True):
+            weight.data.copy_(value)
+        return float((own - found_flat).norm() / (own - before).norm().clamp(min=1e-9))
 
     def unquantise(self):
         """As a run does with the model that it saves."""

@@ -7,7 +7,7 @@ import yaml
 from tests.clips import write_clip
 from tests.runs import REALLY_SHARDED, ROOT, write_jsonl
 from tests.stock_models import STOCK, save_stock
-from tests.tiny import CONNECTOR, GATED, make_image, make_language_model, make_tokenizer
+from tests.tiny import CONNECTOR, GATED, TOWER, make_image, make_language_model, make_tokenizer
 
 STEPS, ROWS = 3, 3
 ANSWERS = ["a red circle", "the large blue triangle", "green"]
@@ -79,7 +79,7 @@ def model_settings(draw, backbones):
     if draw.family in STOCK:
         folder = backbones.root / f"wide-{draw.family}"
         if not folder.exists():
-            with patch.dict(GATED, WIDE):
+            with patch.dict(GATED, WIDE), patch.dict(TOWER, WIDE):
                 save_stock(draw.family, folder)
         # Its processor decides what becomes of an image's size.
         return {"pretrained": str(folder)}
@@ -110,6 +110,8 @@ def write_run(draw, backbones, folder):
         # With a tiny epsilon, Adam would blow up the rounding of gradients that are nearly zero.
         "adam_eps": 1e-3,
     }
+    if draw.precision == "bf16":
+        train |= {"save_every": 1, "keep_checkpoints": STEPS}
     if draw.engine != "ddp":
         train |= {"zero_stage": int(draw.engine[-1]), "deepspeed": REALLY_SHARDED}
     if draw.command == "validate":

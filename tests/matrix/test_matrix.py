@@ -30,7 +30,9 @@ SAMPLE = [
     Draw("inline", "square", "quantised", "packed", "fp32", "zero1", 1, "plain", "sft", "train"),
 ]
 # For a mean loss, and relative for a gradient's norm.
-TOLERANCES = {"fp32": (2e-4, 3e-3), "bf16": (0.1, 0.15)}
+TOLERANCES = {"fp32": (2e-4, 3e-3), "bf16": (0.05, 0.08)}
+# For a bf16 update, as a share of its length.
+UPDATE_TOLERANCE = 0.35
 SECONDS = 120
 
 
@@ -73,6 +75,10 @@ def test_a_draw_agrees_with_the_oracle_or_is_refused(draw, backbones, tmp_path):
         assert (line["learned_tokens"], line["skipped"]) == (expected["learned_tokens"], 0)
         assert line["loss"] == pytest.approx(expected["loss"], abs=trial.tolerance)
         assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=trial.norm_tolerance, abs=1e-6)
+        if draw.precision == "bf16":
+            # Rounding would grow from step to step, so each update is compared, and the next starts from one place.
+            gap = oracle.follow(trial.run / f"checkpoints/step-{line['step']}")
+            assert gap < UPDATE_TOLERANCE
         if draw.command == "validate" and line["step"] > 1:
             check_validation(trial, line, oracle, documents)
     oracle.unquantise()
