@@ -13,15 +13,22 @@ from m4.families.custom.family import Own
 from m4.families.lora import add_lora
 from m4.families.stock.family import Stock
 from m4.families.stock.start import frozen_skeleton, stock_source
+from m4.models.loading.weights import load_weights
 from m4.models.parts import is_own
 
 
 def build_family(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint | None) -> Family:
+    family: Family
     if source := stock_source(run, checkpoint):
-        return Stock(run, source, dtype, checkpoint)
-    with blaming_the_class(run):
-        model, processor = resumed_model(run, dtype, checkpoint) if checkpoint else first_model(run, dtype)
-    return (Own if is_own(type(model)) else Composed)(run, model, processor)
+        family = Stock(run, source, dtype, checkpoint)
+    else:
+        with blaming_the_class(run):
+            model, processor = resumed_model(run, dtype, checkpoint) if checkpoint else first_model(run, dtype)
+        family = (Own if is_own(type(model)) else Composed)(run, model, processor)
+    if checkpoint and run.model.lora:
+        # They were added after the other weights were read. ZeRO restores only its own fp32 copy of them.
+        load_weights(family.model, checkpoint.store.tensors("weights"), optional=frozenset(family.model.state_dict()))
+    return family
 
 
 def weightless_model(run: RunSettings) -> Any:

@@ -19,7 +19,7 @@ from tests.matrix.setting import ANSWERS, export_format, write_run
 from tests.runs import metrics
 
 DRAWS = covering(int(os.environ.get("MATRIX_SEED", "0")))
-# What `make test` runs: each command once, among them combinations that have failed.
+# What `make test` runs: each command, among them combinations that have failed.
 SAMPLE = [
     Draw("cross_attention", "native", "frozen", "packed", "fp32", "zero3", 2, "plain", "sft", "train"),
     Draw("llava_onevision", "video", "lora", "packed", "fp32", "zero3", 2, "plain", "own_objective", "validate"),
@@ -27,6 +27,7 @@ SAMPLE = [
     Draw("connector", "tiles", "unfrozen", "padded", "fp32", "zero2", 2, "recompute", "own_objective", "resume"),
     Draw("qwen2_5_vl", "native", "lora", "packed", "fp32", "ddp", 1, "workers", "sft", "generate"),
     Draw("architecture", "square", "frozen", "packed", "fp32", "ddp", 1, "plain", "sft", "eval"),
+    Draw("llava", "square", "lora", "packed", "fp32", "zero1", 1, "plain", "sft", "resume"),
     Draw("inline", "square", "quantised", "packed", "fp32", "zero1", 1, "plain", "sft", "train"),
 ]
 # For a mean loss, and relative for a gradient's norm.

@@ -25,7 +25,7 @@ from m4.models.loading import shards
 from m4.models.loading.arguments import saved_config
 from m4.models.loading.own_code import KEY
 from m4.models.loading.sources import Source, located
-from m4.models.loading.weights import WeightFiles, converted, load_weights
+from m4.models.loading.weights import WeightFiles, converted
 from m4.models.parts import encoder_of
 from m4.models.vloom import VLOOMForCausalLM
 from m4.processing.processor import VLOOMProcessor
@@ -90,9 +90,7 @@ def resumed_model(run: RunSettings, dtype: torch.dtype, checkpoint: Checkpoint) 
     options = named | loading_options(run, dtype) | {"trust_remote_code": run.trusted}
     model = model_from_checkpoint(checkpoint, merge_adapters=False, **options)
     processor = VLOOMProcessor.for_model(model)
-    if run.model.lora:
-        add_lora(model, run.model.lora, run.train.seed)
-        load_weights(model, checkpoint.store.tensors("weights"), optional=frozenset(model.state_dict()))
+    add_lora(model, run.model.lora, run.train.seed)
     return model, processor
 
 
