@@ -1,6 +1,7 @@
 """Pushing a saved model, with a card that is written from what its folder says."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -112,12 +113,19 @@ def push_model(folder: Path, destination: Destination, message: str | None = Non
     return destination.repo
 
 
+def check_push_on_save(folder: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """transformers' `save_pretrained(push_to_hub=True)` would make a public repository, or push to one."""
+    if options.get("push_to_hub"):
+        repo = options.get("repo_id") or Path(folder).name
+        Destination(repo, options.get("private") is not False, token=options.get("token")).create()
+
+
 def push_saved(saveable: Any, repo_id: str, options: dict[str, Any]) -> str:
     """`push_to_hub` for whatever has `save_pretrained`. Returns the repository's full name."""
     known = {name: options.pop(name, None) for name in ("private", "revision", "token", "commit_message", "tag")}
     if options.pop("create_pr", False):
         raise UsageError("create_pr is not supported. Push to a branch with revision=.")
-    destination = Destination(repo_id, known["private"], known["revision"], known["token"])
+    destination = Destination(repo_id, known["private"] is not False, known["revision"], known["token"])
     with TemporaryDirectory() as scratch:
         saveable.save_pretrained(scratch, **options)
         # Of the ranks of a sharded model, only the first has written anything.

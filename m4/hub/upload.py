@@ -23,8 +23,8 @@ _CHECKPOINT = re.compile(r"checkpoints/step-(\d+)/")
 @dataclass(frozen=True)
 class Destination:
     repo: str
-    # True refuses a repository that is public. None takes one as it is. Only False makes a new one public.
-    private: bool | None = True
+    # True refuses a repository that is public.
+    private: bool = True
     branch: str | None = None
     token: str | bool | None = field(default=None, repr=False)
 
@@ -35,9 +35,7 @@ class Destination:
     def create(self) -> str:
         """Make sure that the repository is there, and return its full name."""
         need_token(self.token)
-        repo = self._ask(
-            lambda: self._api.create_repo(self.repo, private=self.private is not False, exist_ok=True)
-        ).repo_id
+        repo = self._ask(lambda: self._api.create_repo(self.repo, private=self.private, exist_ok=True)).repo_id
         if self.private and not self._ask(lambda: self._api.model_info(repo)).private:
             raise UsageError(
                 f"{repo} exists and is public, and this push is to be private. Make it private on the hub, or choose "

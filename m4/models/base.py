@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from m4.compat.transformers import Model, is_initialized
 from m4.errors import UsageError
 from m4.files import follow_umask
-from m4.hub.models import push_saved
+from m4.hub.models import check_push_on_save, push_saved
 from m4.hub.snapshot import resolved_once
 from m4.models import parts, vision
 from m4.models.config import VLOOMConfig
@@ -244,8 +244,7 @@ class VLOOMPreTrainedModelBase(Model):
             kwargs["state_dict"] = shards.whole_on_main(self)
             if not shards.is_writer():
                 return
-        if kwargs.get("push_to_hub"):
-            kwargs.setdefault("private", True)
+        check_push_on_save(save_directory, kwargs)
         super().save_pretrained(save_directory, *args, **kwargs)
         if not shards.is_writer() or not Path(save_directory).is_dir():
             return

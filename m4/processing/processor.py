@@ -10,7 +10,7 @@ import torch
 from transformers import AutoProcessor, BatchFeature, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from m4.errors import UsageError
-from m4.hub.models import push_saved
+from m4.hub.models import check_push_on_save, push_saved
 from m4.hub.snapshot import resolved_once
 from m4.models.config import FORMAT_VERSION, TEXT_VERSION, VLOOMConfig
 from m4.models.idefics.reading import foreign_format, imported_config
@@ -133,8 +133,12 @@ class VLOOMProcessor(ProcessorMixin):
         with source.reading("the processor"):
             return super().from_pretrained(source.folder(*tokens.PROCESSOR_FILES), **kwargs)
 
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
+        check_push_on_save(save_directory, kwargs | {"push_to_hub": push_to_hub})
+        return super().save_pretrained(os.fspath(save_directory), push_to_hub, **kwargs)
+
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
-        """As the model's: a new repository is private unless `private=False`."""
+        """As the model's: the push is private unless `private=False`."""
         return push_saved(self, repo_id, options)
 
     def apply_chat_template(

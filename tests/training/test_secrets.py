@@ -134,7 +134,20 @@ def test_a_private_push_is_refused_by_a_public_repository(hub, config, backbones
     assert vloom("train", config, "hub.repo=me/open") == 1
     assert "is public" in capsys.readouterr().err and not (tmp_path / "run/frozen").exists()
     assert vloom("push", backbones.language(), "me/open") == 1
-    with pytest.raises(UsageError, match="is public"):
-        processor.push_to_hub("me/open", private=True)
+    for options in ({}, {"private": None}, {"private": True}):
+        with pytest.raises(UsageError, match="is public"):
+            processor.push_to_hub("me/open", **options)
     assert len(hub.repos["me/open"].commits) == commits
     assert vloom("push", backbones.language(), "me/open", "--public") == 0
+
+
+@pytest.mark.parametrize("part", [0, 1], ids=["model", "processor"])
+def test_saving_with_a_push_is_private_too(hub, backbones, tmp_path, part):
+    saved = backbones.compose()[part]
+    saved.save_pretrained(tmp_path / "a", push_to_hub=True, repo_id="me/new")
+    saved.save_pretrained(tmp_path / "b", push_to_hub=True, repo_id="me/open", private=False)
+    assert (hub.repos["me/new"].private, hub.repos["me/open"].private) == (True, False)
+    commits = len(hub.repos["me/open"].commits)
+    with pytest.raises(UsageError, match="is public"):
+        saved.save_pretrained(tmp_path / "c", push_to_hub=True, repo_id="me/open")
+    assert len(hub.repos["me/open"].commits) == commits > 1
