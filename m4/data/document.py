@@ -10,11 +10,8 @@ from PIL import Image
 
 from m4.errors import UsageError
 from m4.models.vision.backend import ImageSettings
-from m4.processing.images import MAX_PIXELS, Page, image_size, load_image, pages_of
+from m4.processing.images import MAX_PAGES, MAX_PIXELS, Page, image_size, load_image, pages_of
 from m4.processing.video import MAX_SECONDS, WHOLE, Clip, Span, each_frame, sample_clip
-
-MAX_PAGES = 1000
-_ONE_PAGE = (".jpg", ".jpeg", ".png", ".webp")
 
 
 class BadRecord(UsageError):
@@ -61,10 +58,7 @@ class Picture:
     def pages(self, most: int = MAX_PAGES) -> list["Picture"]:
         """Every page of a TIFF. Any other image is its own only page."""
         file = self.source() if isinstance(self.source, _MayHavePages) else self.source
-        if not isinstance(file, Path | bytes) or (isinstance(file, Path) and file.suffix.lower() in _ONE_PAGE):
-            return [self]
-        pages = pages_of(file, most)
-        if any(page.number for page in pages):
+        if pages := pages_of(file, most):
             return [Picture(page) for page in pages]
         return [Picture(self.source.read) if isinstance(self.source, _MayHavePages) else self]
 

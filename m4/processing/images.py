@@ -25,13 +25,13 @@ from m4.processing.metadata import ODDITIES, orientation, without_metadata
 class Page:
     """Of a TIFF file, from 0."""
 
-    file: Path | bytes
+    file: str | os.PathLike[str] | bytes
     number: int
 
 
 T = TypeVar("T")
 ImageInput = Image.Image | str | os.PathLike[str] | bytes | np.ndarray | Tensor | Page
-MAX_PIXELS = 100_000_000
+MAX_PIXELS, MAX_PAGES = 100_000_000, 1000
 THUMBNAIL = 128
 # Pillow's other readers include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
@@ -75,9 +75,13 @@ def image_size(source: ImageInput, max_pixels: int = MAX_PIXELS) -> tuple[int, i
     return _read(source, max_pixels, size)
 
 
-def pages_of(file: Path | bytes, most: int) -> list[Page]:
-    """Those of a TIFF, without its thumbnails and masks. Any other file has none."""
-    if isinstance(file, bytes) and not file.startswith(_TIFF_STARTS):
+def pages_of(file: Any, most: int = MAX_PAGES) -> list[Page]:
+    """Those of a TIFF file that has several, without its thumbnails and masks. Any other image has none."""
+    if isinstance(file, str | os.PathLike):
+        may_have_pages = not os.fspath(file).lower().endswith((".jpg", ".jpeg", ".png", ".webp"))
+    else:
+        may_have_pages = isinstance(file, bytes) and file.startswith(_TIFF_STARTS)
+    if not may_have_pages:
         return []
 
     def pages(image: Image.Image) -> list[Page]:
@@ -89,7 +93,7 @@ def pages_of(file: Path | bytes, most: int) -> list[Page]:
                     raise UsageError(f"It has more pages than max_pictures={most}.")
                 if image.getexif().get(ExifTags.Base.NewSubfileType) not in (1, 3, 4, 5, 6, 7):
                     found.append(Page(file, number))
-        return found
+        return found if any(page.number for page in found) else []
 
     return _read(file, sys.maxsize, pages)
 

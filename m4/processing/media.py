@@ -12,7 +12,7 @@ from torch import Tensor
 from m4.errors import UsageError
 from m4.models.image_inputs import STILL
 from m4.models.language.tokens import IMAGE
-from m4.processing.images import image_size, load_image
+from m4.processing.images import image_size, load_image, pages_of
 from m4.processing.pixels import ImageProcessor, flattened
 from m4.processing.prompts import VIDEO, ImageMarkup
 from m4.processing.video import Clip, each_frame, sample_clip
@@ -33,7 +33,7 @@ class Media:
         clips, described = _clips(videos, sum(prompt.count(VIDEO) for prompt in prompts)), flattened(metadata or [])
         for tag in re.findall(f"{IMAGE}|{VIDEO}" if clips else IMAGE, "\n".join(prompts)):
             if tag == IMAGE:
-                self._add_image(load_image(next(ordered)))
+                self._add_image(next(ordered))
             else:
                 self._add_clip(clips.pop(0), described.pop(0) if described else None)
 
@@ -41,10 +41,14 @@ class Media:
         timed = {"frame_times": self.times} if self.markup.joins_frames and set(self.times) != {STILL} else {}
         return self.fitter.inputs(self.views) | timed if self.views else {}
 
-    def _add_image(self, image: Any) -> None:
-        self.written.append(self.markup.of(self.fitter.grid(image.size)))
-        self.views += self.fitter.fit(image)
-        self.times.append(STILL)
+    def _add_image(self, source: Any) -> None:
+        """As in training, all of a TIFF's pages stand where the file does."""
+        written = []
+        for image in map(load_image, pages_of(source) or [source]):
+            written.append(self.markup.of(self.fitter.grid(image.size)))
+            self.views += self.fitter.fit(image)
+            self.times.append(STILL)
+        self.written.append("".join(written))
 
     def _add_clip(self, source: Any, metadata: Any) -> None:
         if metadata is None or isinstance(source, str | bytes) or not hasattr(source, "__len__"):

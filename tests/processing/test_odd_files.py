@@ -113,6 +113,17 @@ def test_a_tiffs_pages_are_not_its_thumbnails():
     assert Picture(saved("TIFF")).pages() == [Picture(saved("TIFF"))]
 
 
+@pytest.mark.parametrize("fusion", ["cross_attention", "inline"])
+def test_the_processor_shows_every_page_of_a_tiff(backbones, tmp_path, fusion):
+    _, processor = backbones.compose(fusion=fusion)
+    pages = [Image.new("RGB", (20, 10), colour) for colour in ("red", "green", "blue")]
+    pages[0].save(path := tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
+    expected = processor(text="a<image><image><image><image>b", images=[*pages, STORED], return_tensors="pt")
+    for file in (path, str(path), path.read_bytes()):
+        found = processor(text="a<image><image>b", images=[file, STORED], return_tensors="pt")
+        assert found.keys() == expected.keys() and all(found[name].equal(expected[name]) for name in expected)
+
+
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
 @pytest.mark.parametrize("flips", [(), (1,), (0,)])
 def test_a_display_matrix_turns_and_mirrors(tmp_path, degrees, flips):
