@@ -156,31 +156,45 @@ def test_bad_code_stops_before_the_first_step_with_one_message_that_names_the_ke
     assert not (config.parent / "run/frozen").exists()
 
 
+VALIDATED = ["train.steps=4", "train.lr=1e-3", "train.validation_samples=1", "data.validation_documents=3"]
+VALIDATED += ["data.validation=[builtin:shapes/test]"]
+
+
+def assert_same_run_and_scores(lines, alone, name, keys):
+    assert_same_run(lines, alone, name)
+    for key in keys:
+        assert lines[-1].get(key) == pytest.approx(alone[-1].get(key), abs=1e-4), name
+
+
 @pytest.mark.slow
 def test_every_engine_starts_own_parts_as_one_process_does(backbones, config, tmp_path):
-    common = ["train.steps=4", "train.lr=1e-3", "train.validation_samples=1", "data.validation_documents=3"]
-    common += ["data.validation=[builtin:shapes/test]"]
-    scored = ["train.validation_task=vqa", "train.validation_task_samples=2"]
     cases = {
         "queries": ([own("connector", "Queries")], ("ddp", "zero1", "zero3")),
         "normed": ([own("connector", "Normed"), "model.fusion=inline", "train.global_batch_size=1"], ("zero2",)),
         "replaced": ([own("architecture", "PutsInAConnector"), "model.fusion=inline"], ("zero3",)),
         "aux": ([own("architecture", "AddsALoss"), "train.micro_batch_size=3"], ("ddp", "zero3")),
-        "plain": ([own("architecture", "Plain"), *scored, "train.global_batch_size=3"], ("ddp", "zero2", "zero3")),
         "leaky": (
             [own("architecture", "LeaksOnceItHasLearned"), f"model.language_model_name={backbones.language('phi')}"],
             ("zero3",),
         ),
     }
     runs = {f"{name}-{engine}": case + ENGINES[engine] for name, (case, engines) in cases.items() for engine in engines}
-    runs["plain-bf16"] = [*cases["plain"][0], *SHARDED, "train.precision=bf16"]
     # DeepSpeed keeps small weights whole by default, which takes other paths.
     runs["queries-small-ones-whole"] = [*cases["queries"][0], "train.zero_stage=3"]
-    expected = {name: train(config, tmp_path / name, *common, *case) for name, (case, _) in cases.items()}
-    results = on_two_ranks(config, runs, common)
-    assert column(results.pop("plain-bf16")) == pytest.approx(column(expected["plain"]), rel=0.02)
+    expected = {name: train(config, tmp_path / name, *VALIDATED, *case) for name, (case, _) in cases.items()}
+    for name, lines in on_two_ranks(config, runs, VALIDATED).items():
+        keys = ("aux_loss",) if name.startswith("normed") else ("val_loss", "aux_loss")
+        assert_same_run_and_scores(lines, expected[name.partition("-")[0]], name, keys)
+
+
+@pytest.mark.slow
+def test_every_engine_scores_an_own_architectures_answers_as_one_process_does(config, tmp_path):
+    common = [*VALIDATED, own("architecture", "Plain"), "train.global_batch_size=3"]
+    common += ["train.validation_task=vqa", "train.validation_task_samples=2"]
+    runs = {engine: ENGINES[engine] for engine in ("ddp", "zero2", "zero3")}
+    expected = train(config, tmp_path / "alone", *common)
+    results = on_two_ranks(config, {**runs, "bf16": [*SHARDED, "train.precision=bf16"]}, common)
+    assert column(results.pop("bf16")) == pytest.approx(column(expected), rel=0.02)
+    assert "val_anls" in expected[-1]
     for name, lines in results.items():
-        alone = expected[name.partition("-")[0]]
-        assert_same_run(lines, alone, name)
-        for key in ("val_anls", "aux_loss") if name.startswith("normed") else ("val_loss", "val_anls", "aux_loss"):
-            assert lines[-1].get(key) == pytest.approx(alone[-1].get(key), abs=1e-4), name
+        assert_same_run_and_scores(lines, expected, name, ("val_loss", "val_anls"))
