@@ -1,6 +1,7 @@
 """One device, or a whole copy of the model on each of several."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -52,6 +53,8 @@ class ReplicatedEngine:
             # An encoder's pooler gets no gradient, nor may an expert.
             unused = any(ranks.gather(any(parameter.grad is None for parameter in self.parameters)))
             self.optimizer.zero_grad()
+        # Its successor needs torch 2.13, and also copies buffers at the start.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         self.root = DistributedDataParallel(
             self.root, broadcast_buffers=False, find_unused_parameters=unused, gradient_as_bucket_view=True
         )
