@@ -73,10 +73,10 @@ def reading(workers: Workers) -> Rows:
     for start in ("first", "second"):
         yield row(f"LLaVA's JSON, {start} start", both("llava"), "{gb:.2f} GB, {start:.1f} s")
     both("write_parquet")
-    for batch, workers in product((8, 256), (0, 2)):
+    for batch, loaders in product((8, 256), (0, 2)):
         yield row(
-            f"Parquet, batch {batch}, {workers} workers",
-            both("parquet", batch, workers),
+            f"Parquet, batch {batch}, {loaders} workers",
+            both("parquet", batch, loaders),
             "{gb:.2f} GB, {start:.1f} s",
         )
     for result in (results := both("over_http")):
